@@ -30,12 +30,11 @@ from torchvision import datasets, transforms
 
 from paceline.data.images import Box
 from paceline.data.images.dataset import ImageDataset, open_image_dataset
-from paceline.data.loading import Examples, load_batches
+from paceline.data.loading import Examples, TrainingOrder, load_batches
 from paceline.data.recordio import Record, write_records
-from paceline.data.sampling import TrainingOrder
-from paceline.recipes.classify.options import Augmentation
+from paceline.recipes.classify import Augmentation
 from paceline.recipes.classify.transforms import training_examples, validation_examples
-from paceline.recipes.preprocessing import Normalizer, resize
+from paceline.recipes.task import Normalizer, resize
 
 BATCH, SIDE, WARM_UP_BATCHES = 32, 224, 2
 SHAPE = (3, SIDE, SIDE)

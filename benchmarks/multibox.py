@@ -13,8 +13,7 @@ from pathlib import Path
 import torch
 
 from paceline.data.boxes import open_detection_dataset
-from paceline.data.loading import load_batches
-from paceline.data.sampling import TrainingOrder
+from paceline.data.loading import TrainingOrder, load_batches
 from paceline.recipes.detect.network import Ssd, describe
 from paceline.recipes.detect.transforms import TrainingImages
 from tests.support.multibox import ours, torchvisions, unpadded

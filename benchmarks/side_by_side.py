@@ -18,7 +18,7 @@ import torchvision
 import paceline
 from paceline import telemetry
 from paceline.plan.order import busy_seconds
-from paceline.recording.record import perfetto_trace
+from paceline.recording import perfetto_trace
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="resnet18")

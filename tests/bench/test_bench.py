@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.bench import kpi_files, results
+from paceline.bench import results
 from tests.launch.runs import User, finish, wait_until
 from tests.support import needs
 from tests.support.cluster import ssh_cluster
@@ -112,8 +112,8 @@ def test_a_crashed_run_is_never_checked_on_the_files_of_the_last(user):
     assert user.run(*write_suite(user, "repeats = 1", "one = { workers = 1 }", **scripts)).returncode == 1
     errors = [row.error or "" for row in rows_of(user)]
     assert all(map(str.__contains__, errors, ["status 3", "printed no metrics", "not `name = number`"])), errors
-    assert list(kpi_files.find(user.folder / "run")) == ["speed.good.one.real.script"]
-    assert list(kpi_files.find(user.folder / "run/earlier/1")) == ["speed.mine.two.real.script"]
+    assert list(results.find_kpis(user.folder / "run")) == ["speed.good.one.real.script"]
+    assert list(results.find_kpis(user.folder / "run/earlier/1")) == ["speed.mine.two.real.script"]
     check = user.run("kpi", "check", "run", "base")
     assert (check.returncode, "FAILS: missing" in check.stdout, "status 3" in check.stdout) == (1, True, True)
     assert "is not a benchmark run" in user.run("bench", "suite.toml", "--out", "base").stderr

@@ -8,10 +8,10 @@ import torchvision
 
 from paceline.bench import results
 from paceline.bench.jobs import list_jobs
-from paceline.bench.models import trace_layers
 from paceline.bench.suite import parse_suite, read_suite
 from paceline.bench.trials import read_metrics
-from paceline.kpi.folders import open_baseline
+from paceline.bench.worker import trace_layers
+from paceline.kpi import open_baseline
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 MATRIX = "[models]\nresnet18 = {}\n[shapes]\ntwo = { workers = 2 }\n"

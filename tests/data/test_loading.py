@@ -6,8 +6,7 @@ import signal
 import pytest
 import torch
 
-from paceline.data.loading import load_batches
-from paceline.data.sampling import Sample, TrainingOrder
+from paceline.data.loading import Sample, TrainingOrder, load_batches
 from paceline.errors import InputError, PacelineError
 
 FATAL = -1

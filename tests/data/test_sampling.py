@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.data.sampling import TrainingOrder, validation_batches
+from paceline.data.loading import TrainingOrder, validation_batches
 from paceline.errors import InputError
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

@@ -12,8 +12,8 @@ from statistics import fmean
 
 import pytest
 
-from paceline.bench import kpi_files, results
-from paceline.bench.kpi_files import kpi_name
+from paceline.bench import results
+from paceline.bench.results import kpi_name
 from paceline.bench.suite import Rule
 from paceline.kpi.comparison import FALSE_ALARM_RATE, _t_quantile, compare, default_rule, find_rule
 from tests.support import needs
@@ -51,7 +51,7 @@ def write(folder, state=None, hours_ago=0, **samples):
         started = datetime.now(UTC) - timedelta(hours=hours_ago)
         results.write_run(Path(folder), results.Run(suite="s", started=started, state=state, launched_from=machine))
     for name, values in samples.items():
-        kpi_files.write(Path(folder), name, values)
+        results.write_kpi(Path(folder), name, values)
     return folder
 
 
@@ -84,8 +84,8 @@ def test_every_file_of_paddles_is_read_and_written_back(kpis):
     paths = list(kpis.rglob("*_factor.txt"))
     assert len(paths) == 25
     for path in paths:
-        kpi_files.write(Path(), "copy", samples := kpi_files.read(path))
-        assert str(kpi_files.read(Path("copy_factor.txt"))) == str(samples)
+        results.write_kpi(Path(), "copy", samples := results.read_kpi(path))
+        assert str(results.read_kpi(Path("copy_factor.txt"))) == str(samples)
         assert all(len(json.loads(line)) == 1 for line in Path("copy_factor.txt").read_text().splitlines())
 
 
@@ -222,7 +222,7 @@ def test_added_runs_show_the_scatter_that_repeats_hide(check, command):
         earlier = write(f"earlier{number}", "complete", speed=[level + step / 100 for step in range(12)])
         assert command("kpi", "accept", "--add", earlier, "base")[0] == 0
     status, table, _ = check("run", "base")
-    assert (status, outcomes(table), len(kpi_files.read(Path("base/speed_factor.txt")))) == (
+    assert (status, outcomes(table), len(results.read_kpi(Path("base/speed_factor.txt")))) == (
         0,
         {"speed": "unclear"},
         38,
@@ -235,7 +235,7 @@ def test_added_runs_show_the_scatter_that_repeats_hide(check, command):
 def test_accepting_keeps_what_the_run_lacks_and_never_overwrites_a_run(command):
     status, output = command("kpi", "accept", write("run", "complete", speed=[2]), write("base", speed=[1], loss=[3]))
     assert (status, "the run lacks loss_factor.txt" in output) == (0, True)
-    assert {name: kpi_files.read(path) for name, path in kpi_files.find(Path("base")).items()} == {
+    assert {name: results.read_kpi(path) for name, path in results.find_kpis(Path("base")).items()} == {
         "loss": [3],
         "speed": [2],
     }
@@ -245,7 +245,7 @@ def test_accepting_keeps_what_the_run_lacks_and_never_overwrites_a_run(command):
 @pytest.mark.parametrize("text", ["[1]\n[2.5]", "\ufeff[1]\r\n\r\n [2.5] \r\n", "1\r2.5e0\r", "[[1]]\n[2, 3]\n\n"])
 def test_a_file_reads_the_same_however_it_was_saved(text):
     Path("a_factor.txt").write_bytes(text.encode())
-    assert kpi_files.read(Path("a_factor.txt")) == [1, 2.5]
+    assert results.read_kpi(Path("a_factor.txt")) == [1, 2.5]
 
 
 @pytest.mark.parametrize("text", ["speed", "[]", "[true]", '["1"]', "1,5", "[1", '{"a": 1}', "[" * 100_000], ids=len)

@@ -6,7 +6,7 @@ import torch
 
 from paceline import kvstore
 from paceline.errors import InputError
-from paceline.kvstore.transfers import SLICE_BYTES, Placement
+from paceline.kvstore.remote import SLICE_BYTES, Placement
 from paceline.schedules import MultiFactorScheduler
 from tests.kvstore import checks
 from tests.kvstore.checks import noise, pulled

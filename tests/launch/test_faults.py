@@ -77,13 +77,13 @@ def test_a_message_that_every_worker_ends_with_is_read_once(user):
 
 @pytest.mark.parametrize(
     "ending",
-    ["raise error", "raise KeyError from error", "exiting.fail_exit(error)", "cli._fail(error)"],
+    ["raise error", "raise KeyError from error", "process.fail_exit(error)", "cli._fail(error)"],
 )
 def test_a_lost_peer_is_known_by_its_class_whatever_the_message_says(user, ending):
     script = f"""
 import os, sys, time
 from paceline import cli, errors
-from paceline.runtime import exiting
+from paceline.runtime import process
 class Reworded(errors.PeerLostError): pass
 if os.environ["RANK"] == "0":
     open("failing", "w").close()

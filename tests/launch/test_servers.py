@@ -21,7 +21,7 @@ ECHO = (
     "open(os.environ['PACELINE_WORKER_FOLDER'] + '/peer-lost', 'w'); sys.exit('paceline: error: lost its connection')"
 )
 LOSE_PEER = (
-    "from paceline import errors; from paceline.runtime import exiting; exiting.fail_exit(errors.PeerLostError('lost'))"
+    "from paceline import errors; from paceline.runtime import process; process.fail_exit(errors.PeerLostError('lost'))"
 )
 AWAIT_SERVER = "while [ ! -e serving ]; do sleep 0.05; done"
 

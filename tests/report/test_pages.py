@@ -12,8 +12,7 @@ from itertools import pairwise
 import pytest
 
 from paceline.bench import results
-from paceline.recording.record import PARTS, Flow, RankRecord, Step, Timeline, training_track
-from paceline.recording.sampler import MAX_STEPS, StepEnd, StepSampler
+from paceline.recording import MAX_STEPS, PARTS, Flow, RankRecord, Step, StepEnd, StepSampler, Timeline, training_track
 from paceline.report.diagnosis import Breakdown, diagnose
 from paceline.report.training_run import choose_timeline
 from paceline.telemetry import Span

@@ -19,7 +19,7 @@ from paceline import telemetry
 from paceline.data.recordio import write_records
 from paceline.data.shapes import draw_shapes
 from paceline.recording.recorder import Recorder
-from paceline.report.pages import describe_training
+from paceline.report import describe_training
 from paceline.report.training_run import read_training_run
 from tests.recipes import runs
 from tests.support import hindered

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.errors import InputError
-from paceline.runtime import gpus, job
+from paceline.runtime import job
 from tests.support.ranks import on_ranks, outcomes_on_ranks
 
 
@@ -102,7 +102,7 @@ def test_a_card_that_torch_cannot_use_counts_unless_the_cpu_was_chosen(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
     monkeypatch.setattr(os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
-    assert gpus.has_gpu(tmp_path) == expected
+    assert job.has_gpu(tmp_path) == expected
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this host's GPU")

@@ -17,10 +17,9 @@ from zmq.utils.monitor import recv_monitor_message
 import paceline
 from paceline import kvstore
 from paceline.errors import InputError, PacelineError
-from paceline.server import job_client
-from paceline.server.auth import make_token
+from paceline.server import announcement_key, job_client, serve
 from paceline.server.client import Call
-from paceline.server.discovery import announcement_key, serve
+from paceline.server.server import make_token
 from paceline.server.wire import MAX_FRAME_BYTES, PEER_TIMEOUT_SECONDS
 from tests.server.jobs import on_workers, running, server_pids
 from tests.support.network import emulated_network

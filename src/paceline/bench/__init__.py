@@ -1,1 +1,1 @@
-"""`paceline bench`: runs a suite of benchmarks. Only `worker` and `models` import torch."""
+"""`paceline bench`: runs a suite of benchmarks. Only `worker` imports torch."""

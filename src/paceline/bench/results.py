@@ -1,4 +1,8 @@
-"""The results of a benchmark run: `results.json` for programs, and two CSV files for spreadsheets."""
+"""The results of a benchmark run, as `results.json`, CSV files, KPI files and tables for a terminal.
+
+KPI files have the format of PaddlePaddle's continuous evaluation: each line of `NAME_factor.txt` is a JSON record,
+usually `[value]`.
+"""
 
 import csv
 import io
@@ -7,21 +11,43 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from paceline.errors import InputError, file_error
 from paceline.files import replacing
+from paceline.text import read_small_text
 
 FORMAT = 1
 RESULTS, TABLE, PREDICTIONS = "results.json", "results.csv", "predictions.csv"
 
 METRICS = ("step_seconds", "speed", "speedup", "scaling", "versus_ddp", "sent_bytes", "memory_bytes", "accuracy")
 """In the order of the tables' columns. docs/benchmarks.md defines them."""
+
+KPI_SUFFIX = "_factor.txt"
+MAX_PART_BYTES = 50
+"""The limit for each of the five parts of a KPI's name, which must fit into one file name."""
+
+_UNLIMITED_WIDTH = 100_000  # Rich would otherwise wrap or shorten names and numbers to fit the terminal.
+# The heading, the unit and the number of decimals of each metric.
+_COLUMNS = {
+    "step_seconds": ("step ms", 1e-3, 0),
+    "speed": ("samples/s", 1, 1),
+    "speedup": ("speed-up", 1, 2),
+    "scaling": ("scaling", 1, 2),
+    "versus_ddp": ("vs DDP", 1, 2),
+    "sent_bytes": ("MB sent", 1e6, 1),
+    "memory_bytes": ("MB held", 1e6, 0),
+    "accuracy": ("accuracy", 1, 3),
+}
 
 
 class _Frozen(BaseModel):
@@ -169,3 +195,86 @@ def this_machine(gpu: str | None = None) -> Machine:
         gpu=gpu,
         versions=versions | {"Python": platform.python_version(), "Linux": platform.release()},
     )
+
+
+def find_kpis(folder: Path) -> dict[str, Path]:
+    """The folder's KPI files, by the KPIs' names."""
+    paths = sorted(folder.glob("*")) if folder.is_dir() else []
+    return {path.name[: -len(KPI_SUFFIX)]: path for path in paths if path.name.lower().endswith(KPI_SUFFIX)}
+
+
+def read_kpi(path: Path) -> list[float]:
+    """A record of several numbers counts as their mean."""
+    text = read_small_text(path, "`paceline kpi`")
+    samples = []
+    for number, line in enumerate(text.splitlines(), start=1):
+        if line.strip():
+            try:
+                samples.append(mean(list(_numbers(line))))
+            except (ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
+                raise InputError(
+                    f"{path}, line {number}: expected a record such as [12.5], but got {line[:80]!r}."
+                ) from error
+    return samples
+
+
+def write_kpi(folder: Path, name: str, samples: list[float]) -> None:
+    with replacing(folder / f"{name}{KPI_SUFFIX}") as (file,):
+        file.writelines(f"{json.dumps([sample])}\n".encode() for sample in samples)
+
+
+def _numbers(line: str) -> Iterator[float]:
+    # Python prints nan and inf, where JSON's readers expect NaN and Infinity.
+    records = [json.loads(line.replace("nan", "NaN").replace("inf", "Infinity"), parse_int=float)]
+    while records:
+        if isinstance(record := records.pop(), list):
+            records += record
+        elif isinstance(record, float):
+            yield record
+        else:
+            raise TypeError(record)
+
+
+def escape(part: str) -> str:
+    """Percent-encodes dots and whatever a file name cannot hold."""
+    return re.sub(r"[%./\\\x00-\x1f]", lambda match: f"%{ord(match[0]):02X}", part)
+
+
+def kpi_name(metric: str, *case: str) -> str:
+    return ".".join(map(escape, (metric, *case)))
+
+
+def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: Container[int] = (0,)) -> str:
+    """Text is aligned to the left, and numbers to the right. Brackets in a cell are not read as markup."""
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="left" if index in text_columns else "right")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    lines = Console(width=_UNLIMITED_WIDTH).render_lines(table, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+
+
+def format_run(run: Run) -> str:
+    """A table for each combination of model, shape and link."""
+    cases = defaultdict(list)
+    for row in run.rows:
+        emulated = "emulated " if row.emulated_bits_per_second else ""
+        arithmetic = "a script" if row.arithmetic == "script" else f"{row.arithmetic} arithmetic"
+        cases[f"{row.model} ({arithmetic}), {row.shape}, {emulated}{row.link} links"].append(row)
+    return "".join(f"\n{title}\n{_format_case(rows)}\n" for title, rows in cases.items())
+
+
+def _format_case(rows: list[Row]) -> str:
+    if rows[0].error:
+        return f"failed: {rows[0].error}"
+    if rows[0].arithmetic == "script":
+        return format_table(["metric", "mean"], ([key, f"{rows[0].mean(key):.6g}"] for key in rows[0].samples))
+    columns = {"engine": [row.engine for row in rows]}
+    for metric in METRICS:
+        heading, unit, decimals = _COLUMNS[metric]
+        means = (row.mean(metric) for row in rows)
+        columns[heading] = ["" if mean is None else f"{mean / unit:,.{decimals}f}" for mean in means]
+    columns["predicted ms"] = [f"{row.predicted_step_ms:,.0f}" if row.predicted_step_ms else "" for row in rows]
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    return format_table(list(columns), zip(*columns.values(), strict=True))

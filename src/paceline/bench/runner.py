@@ -13,11 +13,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from paceline import log
-from paceline.bench import kpi_files, results
+from paceline.bench import results
 from paceline.bench.emulation import check_emulation
 from paceline.bench.jobs import JobConfig, run_job
-from paceline.bench.kpi_files import MAX_PART_BYTES, escape, kpi_name
-from paceline.bench.results import Machine, Row, Run, mean, this_machine
+from paceline.bench.results import MAX_PART_BYTES, Machine, Row, Run, escape, kpi_name, mean, this_machine
 from paceline.bench.suite import FILE_NAME, Suite, parse_suite
 from paceline.bench.trials import (
     SCRIPT,
@@ -64,7 +63,7 @@ class ResultsFolder:
     def add(self, rows: list[Row], machines: Sequence[Machine] = ()) -> None:
         for row in rows:
             for metric, samples in row.samples.items():
-                kpi_files.write(self.path, kpi_name(metric, row.model, row.shape, row.link, row.engine), samples)
+                results.write_kpi(self.path, kpi_name(metric, row.model, row.shape, row.link, row.engine), samples)
         shapes = list(self.suite.shapes)
         rows = sorted([*self.run.rows, *rows], key=lambda row: shapes.index(row.shape))
         new_machines = [machine for machine in machines if machine not in self.run.machines]
@@ -78,7 +77,7 @@ class ResultsFolder:
         results.write_run(self.path, self.run)
 
     def _archive_earlier_run(self) -> None:
-        found = [*kpi_files.find(self.path).values(), *filter(Path.exists, map(self.path.joinpath, _OWN_NAMES))]
+        found = [*results.find_kpis(self.path).values(), *filter(Path.exists, map(self.path.joinpath, _OWN_NAMES))]
         if not results.is_run(self.path):
             if found:
                 raise InputError(
@@ -107,7 +106,7 @@ class Runner:
     def check(self) -> list[str]:
         """Raises `InputError` for a model or shape that cannot run. Returns the lines of a dry run."""
         if self._networks:
-            from paceline.bench.models import check_network
+            from paceline.bench.worker import check_network
 
             for name, model in self._networks.items():
                 check_network(name, model)

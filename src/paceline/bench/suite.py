@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.bench.kpi_files import MAX_PART_BYTES, escape
+from paceline.bench.results import MAX_PART_BYTES, escape
 from paceline.codecs import COMPRESSIONS
 from paceline.errors import InputError
 from paceline.launch.hosts import MAX_WORKERS

@@ -1,4 +1,4 @@
-"""The `paceline` command. Each subcommand is one thin file, which imports its machinery only when it runs."""
+"""The `paceline` command. Each subcommand is a thin function, which imports its machinery only when it runs."""
 
 import errno
 import sys
@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from paceline import __version__
-from paceline.cli import bench, ec2, jobs, kpi, pack, report, training
+from paceline.cli import ec2, jobs, pack, performance, training
 from paceline.errors import PacelineError, file_error
 from paceline.runtime import sitehook
 
@@ -49,10 +49,10 @@ app.command()(training.demo)
 app.command()(pack.pack)
 app.command()(training.evaluate)
 app.command()(training.predict)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(bench.bench)
-app.command()(report.report)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(performance.bench)
+app.command()(performance.report)
 app.add_typer(training.app, name="train")
-app.add_typer(kpi.app, name="kpi")
+app.add_typer(performance.kpi, name="kpi")
 app.add_typer(ec2.app, name="ec2")
 
 

@@ -16,10 +16,10 @@ from typer import Argument, Exit, Option
 from paceline import log
 from paceline.errors import InputError, PacelineError
 from paceline.flags import command, parse_numbers
-from paceline.recipes.classify.options import Augmentation, ClassifyOptions
-from paceline.recipes.detect.options import DetectOptions
-from paceline.recipes.options import TrainingOptions
-from paceline.recipes.video.options import VideoOptions
+from paceline.recipes import TrainingOptions
+from paceline.recipes.classify import Augmentation, ClassifyOptions
+from paceline.recipes.detect import DetectOptions
+from paceline.recipes.video import VideoOptions
 
 app = typer.Typer(help="Train a model, alone or under `paceline launch`.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -39,7 +39,7 @@ def classify(options: ClassifyOptions, augmentation: Augmentation) -> None:
 
     with importing_torch():
         from paceline.recipes.classify.task import Classification
-        from paceline.recipes.trainer.loop import train
+        from paceline.recipes.trainer import train
 
     train(partial(Classification, options, augmentation), options)
 
@@ -52,7 +52,7 @@ def detect(options: DetectOptions) -> None:
 
     with importing_torch():
         from paceline.recipes.detect.task import Detection
-        from paceline.recipes.trainer.loop import train
+        from paceline.recipes.trainer import train
 
     train(partial(Detection, options), options)
 
@@ -64,7 +64,7 @@ def video(options: VideoOptions) -> None:
     _fan_out_to_gpus(options)
 
     with importing_torch():
-        from paceline.recipes.trainer.loop import train
+        from paceline.recipes.trainer import train
         from paceline.recipes.video.task import VideoClassification
 
     train(partial(VideoClassification, options), options)
@@ -163,9 +163,9 @@ def serve() -> None:
     Reads MASTER_ADDR, MASTER_PORT, PACELINE_SERVERS, PACELINE_SERVER_RANK and PACELINE_SECRET.
     """
     with importing_torch():
-        from paceline.server import discovery
+        from paceline import server
 
-    discovery.serve()
+    server.serve()
 
 
 @contextmanager

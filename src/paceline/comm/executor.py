@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import torch
 
 from paceline import _torch, telemetry
-from paceline.runtime import exiting
+from paceline.runtime import process
 
 _SECONDS_TO_DRAIN_AFTER_A_CRASH = 2.0
 _SECONDS_TO_BECOME_IDLE = 5.0
@@ -200,7 +200,7 @@ def drain() -> BaseException | None:
     The other ranks need this one's share of the last slices. After a crash they matter less than a prompt
     exit, but a thread that wakes while Python shuts down would turn the true exit status into an abort.
     """
-    crashed = exiting.uncaught_exception() is not None
+    crashed = process.uncaught_exception() is not None
     executors = list(_executors)
     futures.wait(_unfinished(), _SECONDS_TO_DRAIN_AFTER_A_CRASH if crashed else None)
     for executor in executors:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from paceline import _torch, log
 from paceline.comm.executor import Work
 from paceline.errors import PacelineError, PeerLostError
-from paceline.runtime.frames import main_frame
+from paceline.runtime.process import main_frame
 
 _TICK_SECONDS = 1.0
 _TICKS_TO_ANSWER = 3

@@ -26,7 +26,7 @@ from paceline.engine.verify import Verifier, steps_to_verify
 from paceline.exchange.base import ExchangeOptions
 from paceline.exchange.selector import ExchangeSelector
 from paceline.recording.recorder import Recorder, wanted_recorder
-from paceline.runtime import collectives, heap, job
+from paceline.runtime import collectives, job, process
 from paceline.server import server_count
 
 
@@ -126,7 +126,7 @@ class Engine:
         )
         collectives.broadcast([*new_parameters, *members.named_buffers().values()])
         if device.type == "cpu":
-            heap.keep_freed_memory()
+            process.keep_freed_memory()
         comm, clips = Communicator(device), options.max_grad_norm is not None
         self._sync = GradientSync(
             members, comm, options.exchange, self._warnings, self._should_average, measures_norm=clips

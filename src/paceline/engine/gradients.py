@@ -14,7 +14,7 @@ from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
 from paceline.exchange.reducer import Reduction
-from paceline.runtime import heap
+from paceline.runtime import process
 
 
 class PendingGradients:
@@ -125,8 +125,8 @@ class PendingGradients:
     def _free_local(self) -> None:
         """Free those that nothing else holds. Autograd holds a gradient until its hook returns."""
         unshared = self._local.keys() - guard.find_shared(self._local)
-        if large := list(filter(heap.is_slow_to_free, [self._local.pop(index) for index in unshared])):
-            heap.free_in_background(large)
+        if large := list(filter(process.is_slow_to_free, [self._local.pop(index) for index in unshared])):
+            process.free_in_background(large)
 
     def _on_touch(self, number: int) -> guard.OnTouch:
         return partial(self._await_average, weakref.ref(self), number, self.reduction.works[number])

@@ -14,7 +14,7 @@ from paceline import _torch
 from paceline.engine import guard
 from paceline.engine.overlap_warnings import is_users
 from paceline.errors import PacelineError
-from paceline.runtime.frames import main_frame
+from paceline.runtime.process import main_frame
 
 
 class GradientHooks:

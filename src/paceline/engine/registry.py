@@ -18,7 +18,7 @@ from paceline.engine import guard
 from paceline.engine.engine import Engine, Options
 from paceline.engine.members import Members
 from paceline.errors import InputError, PacelineError
-from paceline.runtime import exiting
+from paceline.runtime import process
 
 # By number, since ranks must go through them in one order.
 _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
@@ -175,11 +175,11 @@ def _on_ddp_forward(wrapper: DistributedDataParallel) -> None:
 
 @functools.cache
 def _watch_exit(_pid: int) -> None:
-    exiting.at_exit(_finish_before_exit, priority=0)
+    process.at_exit(_finish_before_exit, priority=0)
 
 
 def _finish_before_exit() -> None:
     failure = executor.drain()
     watchdog.stop_watchdogs()
     if failure:
-        exiting.fail_exit(failure)
+        process.fail_exit(failure)

@@ -13,7 +13,7 @@ from paceline.data.shapes import SHAPES, SIDE, draw_shapes
 from paceline.errors import InputError, PacelineError, file_error
 from paceline.files import replacing
 from paceline.launch import fan_out
-from paceline.recipes.trainer.run_folder import CHECKPOINTS, METRICS, WEIGHTS, check_writable, contains_run
+from paceline.recipes.run_folder import CHECKPOINTS, METRICS, WEIGHTS, check_writable, contains_run
 
 _NUM_TRAINING, _NUM_VALIDATION = 1024, 256
 _REQUIRED_ACCURACY = 0.9

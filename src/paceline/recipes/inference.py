@@ -11,11 +11,11 @@ from paceline import telemetry
 from paceline.errors import DiskError, InputError, PacelineError
 from paceline.recipes.classify.task import Classifier
 from paceline.recipes.detect.detector import Detector
+from paceline.recipes.run_folder import CHECKPOINTS
 from paceline.recipes.task import PredictOptions, Predictor, validate
 from paceline.recipes.trainer import devices
-from paceline.recipes.trainer.output import print_progress
-from paceline.recipes.trainer.run_folder import CHECKPOINTS
-from paceline.recipes.trainer.weights import Weights, read_progress, read_weights
+from paceline.recipes.trainer.progress import print_progress
+from paceline.recipes.trainer.resume import Weights, read_progress, read_weights
 from paceline.recipes.video.task import ClipClassifier
 from paceline.runtime.collectives import broadcast, gather_json, require_same
 

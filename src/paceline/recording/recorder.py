@@ -4,13 +4,15 @@ This runs on its own thread and starts no collective, so ranks need not agree on
 waits for it.
 """
 
+import ctypes
 import itertools
 import json
 import os
 import socket
+import struct
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,10 +26,8 @@ from torch.utils.hooks import RemovableHandle
 from paceline import _torch, log, telemetry
 from paceline.errors import PacelineError
 from paceline.files import replacing
-from paceline.recording.flows import measure_flows
-from paceline.recording.record import FILE_NAME, RankRecord
-from paceline.recording.sampler import StepEnd, StepSampler, has_timeline
-from paceline.runtime.exiting import at_exit, uncaught_exception
+from paceline.recording import FILE_NAME, Flow, RankRecord, StepEnd, StepSampler, has_timeline
+from paceline.runtime.process import at_exit, uncaught_exception
 from paceline.server import server_count
 
 VARIABLE = "PACELINE_RECORD"
@@ -38,6 +38,13 @@ _MAX_PENDING_STEPS = 10_000
 _recorder_numbers = itertools.count()
 
 Item = TypeVar("Item")
+
+# A Python socket would take over the descriptor, and could change whether it blocks.
+_libc = ctypes.PyDLL(None)
+# These fields of struct tcp_info: tcpi_busy_time, tcpi_rwnd_limited, tcpi_bytes_sent and tcpi_bytes_retrans.
+_TCP_INFO = struct.Struct("168xQQ16xQQ")
+# A connection that carries only small messages spends its time waiting for delayed acknowledgements.
+_MIN_BYTES, _MIN_SHARE = 2**20, 1 / 20
 
 
 class LayerTimer:
@@ -219,3 +226,49 @@ def wanted_recorder(device: torch.device) -> Recorder | None:
 def _drain(queue: deque[Item]) -> list[Item]:
     """Takes the queue's current items, while other threads may append more."""
     return [queue.popleft() for _ in range(len(queue))]
+
+
+def measure_flows() -> list[Flow]:
+    """The speed of this process's TCP connections, from the kernel's counters.
+
+    A collective ends at the same time on all ranks, so its duration does not show which link was slow. The counters
+    do, because only the connections over that link had data in flight for the whole time.
+    """
+    connections = [each for each in _connections() if each.source != each.destination]
+    min_bytes = max(_MIN_BYTES, _MIN_SHARE * max((each.sent_bytes for each in connections), default=0))
+    by_ends = defaultdict(list)
+    for connection in connections:
+        if connection.sent_bytes >= min_bytes:
+            by_ends[connection.source, connection.destination].append(connection)
+    return [
+        Flow(*ends, sum(each.sent_bytes for each in alike), sum(each.busy_seconds for each in alike))
+        for ends, alike in by_ends.items()
+    ]
+
+
+def count_sent_bytes() -> int:
+    """The total of all open connections, without headers or retransmissions."""
+    return sum(connection.sent_bytes for connection in _connections())
+
+
+def _connections() -> Iterator[Flow]:
+    info = ctypes.create_string_buffer(_TCP_INFO.size)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208 (the names are all that is wanted)
+        size = ctypes.c_uint32(_TCP_INFO.size)
+        failed = _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+        if failed or size.value < _TCP_INFO.size:
+            continue
+        busy_microseconds, unread_microseconds, sent_bytes, resent_bytes = _TCP_INFO.unpack(info.raw)
+        source, destination = _address(_libc.getsockname, descriptor), _address(_libc.getpeername, descriptor)
+        if source and destination:
+            # Time spent waiting for the peer to read does not count against the link.
+            yield Flow(source, destination, sent_bytes - resent_bytes, (busy_microseconds - unread_microseconds) / 1e6)
+
+
+def _address(query: Any, descriptor: int) -> str | None:
+    address = ctypes.create_string_buffer(28)  # a struct sockaddr_in6, or the shorter sockaddr_in
+    if query(descriptor, address, ctypes.byref(ctypes.c_uint32(len(address)))):
+        return None
+    (family,) = struct.unpack_from("H", address.raw)
+    packed = address.raw[4:8] if family == socket.AF_INET else address.raw[8:24]
+    return socket.inet_ntop(family, packed).removeprefix("::ffff:")

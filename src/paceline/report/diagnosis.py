@@ -8,7 +8,7 @@ from statistics import fmean, median_high, median_low
 from typing import Literal, NamedTuple
 
 from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
-from paceline.recording.record import RankRecord, Step
+from paceline.recording import RankRecord, Step
 from paceline.report.training_run import Metrics
 
 _WARM_UP_STEPS = 4  # in which kernels are chosen and the engine tunes its channels

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import ConfigDict, TypeAdapter
 
 from paceline.errors import InputError, file_error
-from paceline.recording.record import FILE_NAME, FORMAT_VERSION, RankRecord, Timeline
+from paceline.recording import FILE_NAME, FORMAT_VERSION, RankRecord, Timeline
 from paceline.telemetry import Span
 
 METRICS = "metrics.jsonl"

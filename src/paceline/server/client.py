@@ -19,8 +19,7 @@ from torch import Tensor
 from zmq.utils.monitor import recv_monitor_message
 
 from paceline.errors import InputError, PacelineError, PeerLostError
-from paceline.server.auth import user_name
-from paceline.server.server import STALL_NOTICE_SECONDS
+from paceline.server.server import STALL_NOTICE_SECONDS, user_name
 from paceline.server.sums import split_residuals, to_frames
 from paceline.server.wire import (
     MAX_FRAME_BYTES,

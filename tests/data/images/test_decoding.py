@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from paceline.data.images import EXTENSIONS, Box, CorruptDataError, EncodedImage
-from paceline.recipes.preprocessing import resize
+from paceline.recipes.task import resize
 from tests.support import needs
 from tests.support.images import blotches, encode, whole
 

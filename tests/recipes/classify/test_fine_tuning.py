@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from paceline.recipes.classify import ClassifyOptions
 from paceline.recipes.classify.network import thumbnail_resnet
-from paceline.recipes.classify.options import ClassifyOptions
 from paceline.recipes.classify.task import fine_tuning_defaults, is_fine_tuning
 from paceline.recipes.trainer.progress import Progress
 from tests.recipes.conftest import TINY

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from paceline.recipes.classify import network
-from paceline.recipes.classify.options import Augmentation, ClassifyOptions
+from paceline.recipes.classify import Augmentation, ClassifyOptions, network
 from paceline.recipes.classify.task import Classification
-from paceline.recipes.trainer.optimization import make_optimizer, make_schedule
+from paceline.recipes.trainer.updaters import make_optimizer, make_schedule
 
 
 @pytest.mark.parametrize(

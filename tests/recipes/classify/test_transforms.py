@@ -9,10 +9,9 @@ from torchvision.transforms import functional
 
 from paceline.data.images import CorruptDataError, EncodedImage
 from paceline.data.images.dataset import open_image_dataset
-from paceline.data.loading import load_batches
-from paceline.data.sampling import TrainingOrder, validation_batches
+from paceline.data.loading import TrainingOrder, load_batches, validation_batches
 from paceline.errors import InputError
-from paceline.recipes.classify.options import Augmentation
+from paceline.recipes.classify import Augmentation
 from paceline.recipes.classify.transforms import (
     centre_fraction,
     prepare_file,
@@ -22,7 +21,7 @@ from paceline.recipes.classify.transforms import (
     training_examples,
     validation_examples,
 )
-from paceline.recipes.preprocessing import SKIPPED, Normalizer
+from paceline.recipes.task import SKIPPED, Normalizer
 from tests.support.images import blotches, encode, make_tree
 
 CPU = torch.device("cpu")

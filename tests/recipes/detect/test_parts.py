@@ -12,8 +12,7 @@ import torchvision
 
 from paceline.data.boxes import open_detection_dataset
 from paceline.data.boxes.dataset import Objects
-from paceline.data.loading import load_batches
-from paceline.data.sampling import Sample
+from paceline.data.loading import Sample, load_batches
 from paceline.recipes.detect import network
 from paceline.recipes.detect.detector import Detections, coco_precisions, voc_precisions
 from paceline.recipes.detect.network import Ssd, describe

@@ -14,15 +14,14 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from paceline.data.boxes import open_detection_dataset
-from paceline.data.loading import load_batches
-from paceline.data.sampling import TrainingOrder
+from paceline.data.loading import TrainingOrder, load_batches
 from paceline.recipes.classify.network import IMAGENET_NORMALIZATION
+from paceline.recipes.detect import DetectOptions
 from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import describe
-from paceline.recipes.detect.options import DetectOptions
 from paceline.recipes.detect.task import Detection
 from paceline.recipes.detect.transforms import TrainingImages
-from paceline.recipes.trainer.weights import serialize_weights
+from paceline.recipes.trainer.resume import serialize_weights
 from tests.recipes.runs import PACELINE, each, facts, metrics, on_hosts, paceline, run, succeeded, weights
 from tests.support import needs
 from tests.support.boxes import write_voc

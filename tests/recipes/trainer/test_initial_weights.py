@@ -15,14 +15,13 @@ from PIL import Image
 from torch.optim.swa_utils import AveragedModel
 
 from paceline.errors import InputError
-from paceline.recipes.classify import network
+from paceline.recipes.classify import Augmentation, ClassifyOptions, network
 from paceline.recipes.classify.network import thumbnail_resnet
-from paceline.recipes.classify.options import Augmentation, ClassifyOptions
 from paceline.recipes.classify.task import Classification
-from paceline.recipes.detect.options import DetectOptions
+from paceline.recipes.detect import DetectOptions
 from paceline.recipes.detect.task import Detection
-from paceline.recipes.trainer.weights import load_initial_weights
-from paceline.recipes.video.options import VideoOptions
+from paceline.recipes.trainer.resume import load_initial_weights
+from paceline.recipes.video import VideoOptions
 from paceline.recipes.video.task import VideoClassification
 from tests.recipes.conftest import TINY
 from tests.recipes.runs import each, facts, on_hosts, paceline, succeeded, weights

@@ -13,12 +13,12 @@ from torch.nn.functional import cross_entropy
 from torchvision.transforms import functional
 
 from paceline.data import RecordFile
+from paceline.data.loading import TrainingOrder
 from paceline.data.recordio import write_records
-from paceline.data.sampling import TrainingOrder
 from paceline.recipes.classify.network import thumbnail_resnet
 from paceline.recipes.classify.task import Classification
 from paceline.recipes.trainer import devices
-from paceline.recipes.trainer.weights import serialize_weights
+from paceline.recipes.trainer.resume import serialize_weights
 from tests.recipes.runs import (
     PACELINE,
     each,

@@ -196,7 +196,7 @@ def test_a_diverged_run_stops_and_saves_no_nan(classify, folder):
 def test_a_worker_with_two_gpus_becomes_two_ranks_of_half_the_batch(classify, monkeypatch):
     requests, trainings = [], []
     monkeypatch.setattr("paceline.launch.fan_out", lambda *request: requests.append(request) or 7)
-    monkeypatch.setattr("paceline.recipes.trainer.loop.train", lambda _, options: trainings.append(options))
+    monkeypatch.setattr("paceline.recipes.trainer.train", lambda _, options: trainings.append(options))
     assert classify("--gpus 4,6 --batch-size 64").status == 7
     ((command, count),) = requests
     classify(" ".join(command[command.index("classify") + 1 :]))
@@ -208,7 +208,7 @@ def test_a_worker_with_two_gpus_becomes_two_ranks_of_half_the_batch(classify, mo
 def test_a_recipe_leaves_the_choice_of_gpu_to_init_unless_told(folder, monkeypatch):
     chosen = []
     monkeypatch.setattr(
-        "paceline.recipes.trainer.loop.train", lambda _, options: chosen.append(devices.choose_device(options.gpus, 1))
+        "paceline.recipes.trainer.train", lambda _, options: chosen.append(devices.choose_device(options.gpus, 1))
     )
     for recipe in "classify", "detect", "video":
         succeeded(*(paceline(f"train {recipe} --data-train x {flags}") for flags in ("", "--gpus=", "--gpus 3")))

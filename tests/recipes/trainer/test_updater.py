@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.recipes.trainer.engine_updater import EarlyUpdateTrial
+from paceline.recipes.trainer.updaters import EarlyUpdateTrial
 
 
 class Clock:

@@ -12,7 +12,7 @@ import torchvision
 from PIL import Image
 
 from benchmarks.video_clips import write_ordered_clips
-from paceline.recipes.video.options import VideoOptions, reason_not_to_mirror
+from paceline.recipes.video import VideoOptions, reason_not_to_mirror
 from paceline.recipes.video.task import VideoClassification
 from paceline.recipes.video.tsm import TSM
 from tests.recipes.runs import each, facts, metrics, on_hosts, paceline, succeeded, weights

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from paceline import log
 from paceline.data.class_names import ClassNames, class_key
 from paceline.data.files import PathList, from_disk, list_folder
-from paceline.data.images import EncodedImage, read_image_file
-from paceline.data.images.folders import ImageFinder
+from paceline.data.images import EncodedImage, ImageFinder, read_image_file
 from paceline.data.recordio import RecordFile
 from paceline.data.recordio.lists import CLASS_FILE_LAYOUT, MAX_CLASSES, classes_path, find_names
 from paceline.errors import InputError

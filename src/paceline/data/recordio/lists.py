@@ -26,7 +26,7 @@ from numpy.typing import ArrayLike, NDArray
 from paceline import log
 from paceline.data.class_names import ClassNames, class_key, normalize_name
 from paceline.data.files import list_folder, read_lines
-from paceline.data.images.folders import ImageFinder
+from paceline.data.images import ImageFinder
 from paceline.errors import InputError
 from paceline.files import replacing, writing_error
 

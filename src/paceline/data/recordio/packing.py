@@ -21,8 +21,15 @@ from PIL import ExifTags, Image, ImageOps
 from paceline import log
 from paceline.data.boxes import is_detection_label
 from paceline.data.files import FileFinder
-from paceline.data.images import MAX_PIXELS, CorruptDataError, EncodedImage, read_image_file, reduction_for, to_rgb
-from paceline.data.images.folders import ALL_EXTENSIONS
+from paceline.data.images import (
+    ALL_EXTENSIONS,
+    MAX_PIXELS,
+    CorruptDataError,
+    EncodedImage,
+    read_image_file,
+    reduction_for,
+    to_rgb,
+)
 from paceline.data.recordio import Record, write_records
 from paceline.data.recordio.lists import (
     Entry,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, conv1x1, conv3x3
 
 from paceline.errors import InputError, PacelineError
-from paceline.recipes.classify.options import ClassifyOptions
+from paceline.recipes.classify import ClassifyOptions
 
 IMAGENET_NORMALIZATION = {"rgb_mean": (0.485, 0.456, 0.406), "rgb_std": (0.229, 0.224, 0.225)}
 # The first two hide this in `transform_input`, which torchvision turns on only when it loads the weights itself.

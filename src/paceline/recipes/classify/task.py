@@ -16,12 +16,10 @@ from torch.nn.functional import cross_entropy
 from paceline.data.images.dataset import ImageDataset, open_for_model, open_for_training, open_image_dataset
 from paceline.data.loading import Batch, Examples
 from paceline.errors import InputError
-from paceline.recipes.classify import network
-from paceline.recipes.classify.options import Augmentation, ClassifyOptions
+from paceline.recipes import TrainingOptions
+from paceline.recipes.classify import Augmentation, ClassifyOptions, network
 from paceline.recipes.classify.transforms import centre_fraction, prepare_file, training_examples, validation_examples
-from paceline.recipes.options import TrainingOptions
-from paceline.recipes.preprocessing import SKIPPED, Normalizer
-from paceline.recipes.task import Multipliers, PredictOptions, Predictor, Task
+from paceline.recipes.task import SKIPPED, Multipliers, Normalizer, PredictOptions, Predictor, Task
 
 _DEFAULT_TOP_K = 5
 

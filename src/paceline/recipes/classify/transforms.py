@@ -22,8 +22,8 @@ from paceline.data.images import Box, CorruptDataError, EncodedImage, Pixels, re
 from paceline.data.images.dataset import ImageDataset
 from paceline.data.loading import Examples
 from paceline.errors import InputError
-from paceline.recipes.classify.options import Augmentation
-from paceline.recipes.preprocessing import SKIPPED, MaskCorrupt, ReplaceCorrupt, resize
+from paceline.recipes.classify import Augmentation
+from paceline.recipes.task import SKIPPED, MaskCorrupt, ReplaceCorrupt, resize
 
 Size = tuple[int, int]
 """Width and height."""

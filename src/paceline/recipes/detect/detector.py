@@ -25,9 +25,8 @@ from paceline.errors import InputError
 from paceline.files import replacing
 from paceline.recipes.detect.network import CODER, Ssd
 from paceline.recipes.detect.transforms import ValidationImages, whole_view
-from paceline.recipes.preprocessing import SKIPPED, MaskCorrupt, Normalizer
-from paceline.recipes.task import PredictOptions, Predictor
-from paceline.recipes.trainer.output import print_progress
+from paceline.recipes.task import SKIPPED, MaskCorrupt, Normalizer, PredictOptions, Predictor
+from paceline.recipes.trainer.progress import print_progress
 
 _COCO_NAMES = ("map_coco", "map_50", "map_75", "map_small", "map_medium", "map_large")
 

@@ -13,13 +13,11 @@ from paceline.data.boxes import DetectionDataset, open_detection_dataset
 from paceline.data.loading import Batch, Examples
 from paceline.errors import InputError
 from paceline.recipes.classify.network import IMAGENET_NORMALIZATION, download
-from paceline.recipes.detect import network
+from paceline.recipes.detect import DetectOptions, network
 from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import NO_BOX, match_anchors, summed_losses
-from paceline.recipes.detect.options import DetectOptions
 from paceline.recipes.detect.transforms import Noise, TrainingImages
-from paceline.recipes.preprocessing import ReplaceCorrupt
-from paceline.recipes.task import Multipliers, Task
+from paceline.recipes.task import Multipliers, ReplaceCorrupt, Task
 
 _VOC_CLASSES, _VOC_IMAGES = 20, 16_551
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from paceline.data.boxes import DetectionDataset
 from paceline.data.images import Box, EncodedImage, Pixels
-from paceline.recipes.classify.options import Augmentation
+from paceline.recipes.classify import Augmentation
 from paceline.recipes.classify.transforms import random_colours
-from paceline.recipes.preprocessing import resize
+from paceline.recipes.task import resize
 
 _BOXES_IN_NOISE = 8
 

@@ -14,8 +14,7 @@ from paceline.data.loading import Batch
 from paceline.errors import InputError
 from paceline.recipes.task import Task
 from paceline.runtime.collectives import gather_json
-from paceline.runtime.gpus import identify_gpu
-from paceline.runtime.job import Job, init
+from paceline.runtime.job import Job, identify_gpu, init
 
 # By the controller's name, which is empty in cgroup v2.
 _CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}

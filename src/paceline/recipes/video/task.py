@@ -18,9 +18,8 @@ from paceline.data.video.dataset import ClipDataset, open_clip_dataset, require_
 from paceline.errors import InputError
 from paceline.recipes.classify import network
 from paceline.recipes.classify.task import ClassifierBase
-from paceline.recipes.preprocessing import SKIPPED, MaskCorrupt, ReplaceCorrupt, resize
-from paceline.recipes.task import Multipliers, PredictOptions, Task
-from paceline.recipes.video.options import VideoOptions, reason_not_to_mirror
+from paceline.recipes.task import SKIPPED, MaskCorrupt, Multipliers, PredictOptions, ReplaceCorrupt, Task, resize
+from paceline.recipes.video import VideoOptions, reason_not_to_mirror
 from paceline.recipes.video.tsm import TSM
 
 Size = tuple[int, int]

@@ -1,19 +1,44 @@
-"""Work that must be done as a process exits, and whether the process is exiting because it crashed."""
+"""What paceline needs from its own process: the main thread's frame, callbacks at exit, and the C allocator."""
 
+import ctypes
+import gc
 import multiprocessing.process
 import multiprocessing.util
 import os
+import platform
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
+from torch import Tensor
+
 from paceline.runtime import sitehook
-from paceline.runtime.frames import main_frame
+
+_pausing_collector = threading.Lock()
 
 _CHILD_MAIN = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
 _child_frames: dict[int, FrameType] = {}  # by process id, since a forked child inherits this
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 2**30
+_LARGEST_HEAP_BLOCK_BYTES = 32 * 2**20  # where glibc's own threshold ends up; setting the other one freezes it
+
+
+def main_frame() -> FrameType | None:
+    """Let go of the result soon: a frame keeps its variables alive, tensors included, after its function returns."""
+    # Python 3.11 deadlocks if it collects garbage while it lists the frames: python/cpython#106883.
+    with _pausing_collector:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            # No variable may hold the frames. They include this one, and the cycle would keep every thread's alive.
+            return sys._current_frames().get(threading.main_thread().ident or 0)
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def at_exit(callback: Callable[[], object], *, priority: int) -> None:
@@ -47,3 +72,21 @@ def fail_exit(error: BaseException) -> NoReturn:
         sys.stdout.flush()
     finally:
         os._exit(1)
+
+
+def keep_freed_memory() -> None:
+    """Every backward frees its activations, and a server its messages. Those who tune the allocator are left alone."""
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def is_slow_to_free(tensor: Tensor) -> bool:
+    """The system takes such a tensor back page by page, which for VGG-16's largest gradient delays backward."""
+    return tensor.nbytes > _LARGEST_HEAP_BLOCK_BYTES and tensor.is_cpu
+
+
+def free_in_background(tensors: list[Tensor]) -> None:
+    threading.Thread(target=tensors.clear, name="paceline free").start()

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from paceline import recording
 from paceline.errors import InputError, file_error
 from paceline.files import replacing, writing_error
-from paceline.recording import record
 
 METRICS, WEIGHTS, CHECKPOINTS, TENSORBOARD = "metrics.jsonl", "model.safetensors", "checkpoints", "tensorboard"
 _GITIGNORE = ".gitignore"
@@ -28,7 +28,7 @@ def check_writable(flag: str, folder: Path) -> None:
 def hide_from_git(out: Path) -> None:
     """Git then ignores the run's files, and so do launchers, which would send them over a host's newer ones."""
     # Names, and not "*", since --out may hold the user's own files too.
-    names = (_GITIGNORE, METRICS, WEIGHTS, CHECKPOINTS, TENSORBOARD, record.FILE_NAME)
+    names = (_GITIGNORE, METRICS, WEIGHTS, CHECKPOINTS, TENSORBOARD, recording.FILE_NAME)
     if not (out / _GITIGNORE).exists():
         write_atomically(out / _GITIGNORE, "".join(f"/{name}\n" for name in names).encode())
 
