@@ -26,10 +26,16 @@ export PIP_NO_DEPS=1 PIP_NO_INDEX=1 PYTHONPATH={packages}
 exec /bin/sh "$@"
 """
 
-# It notes its arguments, and its container is this machine's environment.
+# It notes its arguments. Its container is this machine's environment, and has added what is on the host's second disk.
 _DOCKER = """
 echo "$@" >> {folder}/docker.log
-[ "$1" = run ] || exit 0
+case $1 in
+ps) exec echo c0ffee;;
+diff) echo "C {folder}"; echo "C {folder}/disk"; exec find {folder}/disk -mindepth 1 -printf 'A %p\\n';;
+cp) path=${{2#c0ffee:}}; exec tar -c -C "$(dirname "$path")" "$(basename "$path")";;
+run) ;;
+*) exit;;
+esac
 shift
 while case $1 in --*) true;; *) false;; esac; do shift; done
 shift
@@ -37,7 +43,11 @@ case $2 in *cuda.init*) exit;; esac
 exec env -i HOME=/tmp PATH={prefix}/bin:/usr/bin:/bin python3 "$@"
 """
 
-_PROGRAMS = {"shell": _SHELL, "docker": _DOCKER, "sudo": 'shift; exec "$@"', "cloud-init": "", "nvidia-smi": ""}
+# A test host has two disks of its own. The others are this machine's, and no search for results may see them.
+_FINDMNT = 'command -p findmnt "$@" | grep -Fx -e {folder}/scratch -e {folder}/disk'
+
+_PROGRAMS = {"shell": _SHELL, "docker": _DOCKER, "findmnt": _FINDMNT, "sudo": 'shift; exec "$@"'}
+_PROGRAMS |= {"cloud-init": "", "nvidia-smi": ""}
 
 _MAKE_OWN_KEY = "mount -t tmpfs none /etc/ssh && ssh-keygen -q -t ecdsa -N '' -f /etc/ssh/ssh_host_ecdsa_key"
 
@@ -48,6 +58,8 @@ class Instances:
         self.docker_log = self._folder / "docker.log"
         self.fault = self._folder / "fault"
         self.chatter = self._folder / "chatter"
+        self.disk = self._folder / "disk"
+        self.disk.mkdir()
         (self._folder / "bin").mkdir()
         for name, script in _PROGRAMS.items():
             text = script.format(folder=self._folder, prefix=sys.prefix, packages=Path(pytest.__file__).parents[1])
@@ -59,6 +71,7 @@ class Instances:
             configuration.write(f"HostKey /etc/ssh/ssh_host_ecdsa_key\nBanner {self._folder}/passwd\n")
         for index in range(1, cluster.size):  # Each host has mounts of its own.
             subprocess.run(cluster.on(index, "sh", "-c", _MAKE_OWN_KEY), check=True)
+            subprocess.run(cluster.on(index, "mount", "-t", "tmpfs", "none", self.disk), check=True)
             os.kill(cluster.sshd_pids[index], signal.SIGHUP)
 
     def lease_seconds(self, index):
@@ -69,7 +82,7 @@ class Instances:
         for file in self.docker_log, self.fault, self.chatter:
             file.write_text("")
         for index in range(1, self._cluster.size):
-            command = self._cluster.on(index, "find", self._cluster.scratch, "-mindepth", 1, "-delete")
+            command = self._cluster.on(index, "find", self._cluster.scratch, self.disk, "-mindepth", 1, "-delete")
             subprocess.run(command, check=True)
 
     def boot(self, call):

@@ -22,7 +22,7 @@ from paceline.launch import transfer
 from paceline.launch.platforms import ec2
 from paceline.launch.platforms.ec2 import results
 from paceline.launch.supervise.output import Output
-from tests.launch.platforms.ec2.cloud import AMI, SECRET_KEY, serve
+from tests.launch.platforms.ec2.cloud import SECRET_KEY, serve
 from tests.launch.platforms.ec2.instances import ADDRESSES, Instances, on_the_network_of
 from tests.launch.runs import LOCKSTEP, by_rank, wait_until
 from tests.support.cluster import ssh_cluster
@@ -100,11 +100,12 @@ def test_a_workers_exception_in_an_image_is_reported_with_its_status(launch, use
     variables = (user.folder / "evidence").read_text()
     assert "'RANK': '2'" in variables
     assert SECRET_KEY not in variables
-    pull, *_, run = instances.docker_log.read_text().splitlines()
+    pull, *_, run = re.findall("^(?:pull|run) .*", instances.docker_log.read_text(), re.MULTILINE)
     assert instances.docker_log.read_text().count("cuda.init()") == 2
     folder = cluster.scratch / "paceline-job"
     assert pull == "pull --quiet example/paceline:1"
     assert {"--network=host", "--gpus=all", f"--volume={folder}:{folder}", "example/paceline:1"} < set(run.split())
+    assert "--rm" not in run.split()
 
 
 def test_fetching_takes_only_what_the_job_wrote_and_destroys_nothing(launch, user, cluster, instances, tmp_path):
@@ -117,7 +118,7 @@ def test_fetching_takes_only_what_the_job_wrote_and_destroys_nothing(launch, use
     script = """
     for name in both "$1" changed ignored; do echo $RANK > "$name"; done; mkdir -p by/rank linked
     echo $RANK > by/rank/$RANK; echo $RANK > .lock
-    echo same > same; echo $RANK > linked/$RANK; ln -s same near; ln -s /etc far; echo $RANK > ../at-home-$RANK
+    echo same > same; echo $RANK > linked/$RANK; ln -s same near; ln -s /etc far
     echo "by the user" > "$2/edited"; rm -f "$2/deleted"; pwd"""
     command = ["sh", "-c", script, "sh", awkward, user.folder]
     result = launch(*IMAGE, "--sync-dst-dir", "~/my 'job'", command=command)
@@ -128,7 +129,6 @@ def test_fetching_takes_only_what_the_job_wrote_and_destroys_nothing(launch, use
     assert contents(user.folder) == expected | {".gitignore": "ignored\nlinked\n"}
     assert contents(tmp_path / "large disk") == {"0": "0\n", "1": "1\n"}
     assert contents(user.jobs / "1/replaced") == {"changed": "before", "ignored": "before"}
-    assert contents(user.jobs / "1/home") == {"at-home-0": "0\n", "at-home-1": "1\n"}
     assert contents(user.jobs / "1/by-host") == {
         f"rank-1/{name}": "1\n" for name in ["both", awkward, "changed", "ignored"]
     }
@@ -155,11 +155,48 @@ def test_a_failure_at_any_step_on_an_instance_leaves_nothing(launch, user, insta
     assert re.search(f"error: .*{cause}", result.stderr)
 
 
-def test_with_an_ami_of_the_users_an_output_on_the_instances_own_disk_is_refused(launch, cluster):
-    inside = cluster.scratch / "paceline-job/out"
-    result = launch(*SSH, "--ami", AMI, "-n", 1, command=["true", "--out", inside, "--model-prefix", "~/models/a"])
-    assert result.status == 2
-    assert "--model-prefix ~/models/a would be lost" in result.stderr
+WRITES_OUTSIDE = """
+mkdir -p "$1/my out" "$1/.cache" "$1/torchinductor_ubuntu"; cd "$1"
+echo same > "my out/model"; echo $RANK > "my out/shard-$RANK"; echo $RANK > log; touch -d 2001-01-01 log
+echo cached | tee .cache/data torchinductor_ubuntu/kernel; mkfifo pipe
+"""
+
+
+@pytest.mark.parametrize("flags", [SSH, IMAGE], ids=["environment", "image"])
+def test_what_a_job_writes_outside_its_folder_is_fetched_without_caches(launch, user, instances, cluster, flags):
+    script, expected = WRITES_OUTSIDE, {}
+    if flags is SSH:
+        subprocess.run(cluster.on(1, "touch", instances.disk / "from the AMI"), check=True)
+        script += "mkdir ~/.runs; echo $RANK > ~/.runs/$RANK; chown nobody log"
+        expected = {f"{cluster.scratch}/.runs/{rank}": f"{rank}\n" for rank in range(2)}
+    result = launch(*flags, command=["sh", "-c", script, "sh", instances.disk])
+    assert result.status == 0, result.stderr
+    files = {"my out/model": "same\n", "my out/shard-0": "0\n", "my out/shard-1": "1\n", "log": "0\n"}
+    expected |= {f"{instances.disk}/{name}": text for name, text in files.items()}
+    assert {f"/{name}": text for name, text in contents(user.jobs / "1/outside").items()} == expected
+    assert contents(user.jobs / "1/by-host") == {f"outside/rank-1{instances.disk}/log": "1\n"}
+    assert f"from outside the job's folder into {user.jobs / '1/outside'}" in result.stderr
+
+
+def test_an_instance_is_kept_while_there_is_no_room_for_what_the_job_wrote_outside(
+    launch, paceline, user, instances, cloud, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "FETCH_SECONDS", 0)
+        patch.setattr(results, "_LARGE_BYTES", 0)
+        patch.setattr(shutil, "disk_usage", lambda path: Mock(free=1))
+        result = launch(*IMAGE, "-n", 1, command=["sh", "-c", 'echo trained > "$0/model"', instances.disk])
+    assert (result.status, states(cloud)) == (1, ["stopped"])
+    assert re.search(f"not fetched: the job wrote .* such as {instances.disk}/model, .* no room", result.stderr)
+    assert paceline("ec2", "fetch", "--into", "large").status == 0
+    assert contents(user.folder) == {f"large/outside{instances.disk}/model": "trained\n"}
+
+
+def test_an_instance_with_no_host_key_of_its_own_is_given_nothing(launch, instances):
+    instances.fault.write_text("ssh_host_ecdsa_key")
+    result = launch(*IMAGE, "-n", 1)
+    assert (result.status, "offers an ECDSA or RSA host key" in result.stderr) == (1, True)
+    assert "run " not in instances.docker_log.read_text()
 
 
 @pytest.mark.parametrize("market", [[], ["--spot"]])

@@ -94,10 +94,6 @@ def test_bad_flags_are_named(launch, cloud, flags, cause):
     ("words", "cause"),
     [
         (["--gpus=0,1"], "--gpus 0,1 names a GPU that g4dn.xlarge lacks"),
-        (["--out", "/tmp/run"], "--out /tmp/run would be lost"),
-        (["--out", "a/../../run"], "would be lost"),
-        (["--model-prefix=~/models/a"], "--model-prefix ~/models/a would be lost"),
-        (["--output_dir", "/tmp/a"], "--output_dir /tmp/a would be lost"),
         (["--key", SECRET_KEY], "the command holds AWS credentials"),
     ],
 )

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.launch.hosts import Hostfile
@@ -20,7 +19,6 @@ from paceline.launch.platforms.ec2.options import Ec2Options, is_recipe
 from paceline.launch.platforms.ec2.preflight import confirm, run_preflight, summarize
 from paceline.launch.platforms.ec2.removal import SPOT_REQUEST
 from paceline.launch.platforms.ec2.results import Results, send_files
-from paceline.launch.platforms.ec2.uploads import lost_output
 from paceline.launch.spec import JobSpec
 
 FOLDER = "paceline-job"
@@ -99,9 +97,7 @@ class Ec2Launcher(Ec2Options, AgentLauncher):
         )
         record.save(cluster.keys.record_file)
         self._record = record
-        return Results(
-            cluster.ssh, cluster.instance_ids, record, cluster.keys.record_file, job, Path.cwd(), cluster.notify
-        )
+        return Results(cluster.ssh, cluster.instance_ids, record, cluster.keys.record_file, job, cluster.notify)
 
     async def _stop_on_notice(self, cluster: Ec2Cluster, deadline: asyncio.Timeout) -> None:
         instance_id = await wait_for_spot_notice(self._aws, cluster.name)
@@ -120,10 +116,7 @@ class Ec2Launcher(Ec2Options, AgentLauncher):
             ssh.gpu_hosts.update(hosts if group.gpus else ())
         job.notify(f"waiting for the instances to boot{f' and pull {image}' if image else ''}")
         await run_all(ssh.get_ready(host, setup.sync_folder or FOLDER, job.notify) for host in hostfile.hosts)
-        await ssh.replace_initial_host_key(hostfile.hosts, job.notify)
-        for flag, path in self._preflight.uploads.outputs_outside.items():
-            if not await ssh.is_persistent(hostfile.hosts[0], path):
-                raise lost_output(flag, path)
+        await ssh.replace_initial_host_key(hostfile.hosts)
         job.notify(f"log in with: {ssh.login(hostfile.hosts[0])}")
         await run_all(send_files(ssh, host, self._preflight.uploads.extra) for host in hostfile.slots)
         requirements = setup.requirements

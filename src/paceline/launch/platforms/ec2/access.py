@@ -25,13 +25,13 @@ Result = TypeVar("Result")
 USER = "ubuntu"
 START_MARK = ".paceline-started"
 """A file in the home folder that is older than all that the job writes."""
+CONTAINER_LABEL = "paceline"
 BOOT_SECONDS = 900.0
 SET_UP_SECONDS = 3600.0
 RETRY_SECONDS = 5.0
 
-_OWN_HOST_KEY = "/etc/ssh/ssh_host_ecdsa_key.pub"
+_OWN_HOST_KEYS = "/etc/ssh/ssh_host_ecdsa_key.pub /etc/ssh/ssh_host_rsa_key.pub"
 _USE_GPU = "import importlib.util as u; u.find_spec('torch') and __import__('torch').cuda.init()"
-_LOCAL_FILE_SYSTEMS = {"ext2/ext3", "xfs", "btrfs", "zfs", "f2fs", "overlayfs", "tmpfs", "ramfs"}  # As stat names them.
 _SSH_FAILED = 255
 _LOGINS_AT_ONCE = 32
 _SHORT_SCRIPT_SECONDS = 60.0
@@ -109,7 +109,9 @@ class InstanceSsh(SshTransport):
         return self.shell_command(host, self._python_in_image(host, self._options.image, arguments))
 
     def _python_in_image(self, host: Host, image: str, arguments: list[str]) -> str:
-        flags = ["--rm", "--interactive", "--init", "--network=host", "--ipc=host", "--ulimit=memlock=-1"]
+        # Without --rm, since the job may write results anywhere in the container.
+        flags = [f"--label={CONTAINER_LABEL}", "--interactive", "--init", "--network=host", "--ipc=host"]
+        flags += ["--ulimit=memlock=-1"]
         flags += ["--gpus=all"] * (host in self.gpu_hosts)
         flags += [f"--volume={self.folder}:{self.folder}", "--env=HOME=/tmp", "--entrypoint=python3"]
         # As the user of ssh, who must be able to fetch what the job writes. torch wants a name for it.
@@ -150,23 +152,13 @@ class InstanceSsh(SshTransport):
                 script = self._python_in_image(host, image, ["-c", _USE_GPU])
                 await self.run(host, script, f"the torch in {image} cannot use the GPUs", fix)
 
-    async def is_persistent(self, host: Host, path: str) -> bool:
-        """Whether what the job writes at `path` is fetched, or is on a file system elsewhere, such as NFS."""
-        word = f'"$HOME"{shlex.quote(path[1:])}' if path.startswith("~") else shlex.quote(path)
-        script = f"""cd {shlex.quote(self.folder)} && path=$(realpath -m -- {word}) || exit
-            case $path/ in "$(pwd -P)"/*) exit;; esac
-            until [ -e "$path" ]; do path=$(dirname "$path"); done; stat --file-system --format=%T "$path"
-        """
-        file_system = await self.run(host, script, f"cannot look at {path}", "Give a path that its user may reach.")
-        return os.fsdecode(file_system).strip() not in _LOCAL_FILE_SYSTEMS
-
-    async def replace_initial_host_key(self, hosts: list[Host], notify: Callable[[str], None]) -> None:
+    async def replace_initial_host_key(self, hosts: list[Host]) -> None:
         """Trust only keys that the instances made themselves: others can read the one in their user data."""
-        keys = await self.run_on_each(hosts, f"cat {_OWN_HOST_KEY}")
-        self._keys.trust(os.fsdecode(result.stdout) for result in keys.values())
-        if errors := await self.find_unreachable(hosts):
-            self._keys.trust([self._keys.read("host.pub")])
-            notify(f"warning: {next(iter(errors))} offers no ECDSA host key, so ssh trusts the key in its user data.")
+        found = await self.run_on_each(hosts, f"cat {_OWN_HOST_KEYS}")
+        self._keys.trust(key for result in found.values() for key in os.fsdecode(result.stdout).splitlines())
+        for host, error in (await self.find_unreachable(hosts)).items():
+            what = f"{error.what} with a host key that the instance made itself"
+            raise HostError(host, what, "Choose an --ami whose sshd offers an ECDSA or RSA host key.")
 
     async def answers(self, host: Host) -> bool:
         return not await self.find_unreachable([host])

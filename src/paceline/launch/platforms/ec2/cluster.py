@@ -252,7 +252,7 @@ class Recovery:
         if ssh_from:
             self._options = replace(self._options, ssh_from=ssh_from)
             record.flags["ssh_from"] = ssh_from
-        self._destination = (into or Path(self._job.describe().folder)).absolute()
+        self._into = into and into.absolute()
         self._ssh = InstanceSsh(self._options, self._keys)
         self._instance_ids: dict[Host, str] = {}
 
@@ -315,7 +315,7 @@ class Recovery:
 
     async def _fetch(self) -> list[str]:
         ssh, hosts, file = self._ssh, self._instance_ids, self._keys.record_file
-        results = Results(ssh, hosts, self._record, file, self._job, self._destination, self._notify)
+        results = Results(ssh, hosts, self._record, file, self._job, self._notify, self._into)
         renewing = asyncio.create_task(lease.keep_renewing(ssh, hosts))
         try:
             # A host that never answers does not hold up the others, and the fetch then names it.

@@ -48,7 +48,7 @@ class FetchRecord:
     """The instances that may hold results which are not here. Nothing terminates them unless the user insists."""
     sent: dict[str, Stamp]
     fetched: dict[str, Copy] = field(default_factory=dict)
-    fetched_from_home: dict[str, Copy] = field(default_factory=dict)
+    fetched_outside: dict[str, Copy] = field(default_factory=dict)
     occupied: list[str] = field(default_factory=list)
     """The job's folders of checkpoints that, on this machine, hold another run's."""
 
@@ -60,7 +60,7 @@ class FetchRecord:
             if (found := fields.pop("format")) != FORMAT:
                 raise PacelineError(f"{file} has format {found}, and this paceline reads {FORMAT}. Upgrade paceline.")
             fields["sent"] = {name: Stamp(*stamp) for name, stamp in fields["sent"].items()}
-            for key in "fetched", "fetched_from_home":
+            for key in "fetched", "fetched_outside":
                 fields[key] = {name: Copy(source, Stamp(*stamp)) for name, (source, stamp) in fields[key].items()}
             return cls(**fields)
         except FileNotFoundError:

@@ -65,6 +65,8 @@ def user_data(keys: Keys, deadline: datetime) -> str:
     configuration = {
         "bootcmd": [["sh", "-c", watchdog(deadline)]],
         "ssh_keys": {"ed25519_private": keys.read("host"), "ed25519_public": keys.read("host.pub").strip()},
+        # Ubuntu empties /tmp at each boot, and a stopped instance may hold results there.
+        "write_files": [{"path": "/etc/tmpfiles.d/tmp.conf", "content": "d /tmp 1777 root root -\n"}],
         "runcmd": [["sh", "-c", _MAKE_OWN_HOST_KEYS], ["sh", "-c", _INSTALL_WHAT_IS_MISSING]],
     }
     return f"#cloud-config\n{json.dumps(configuration, indent=1)}\n"  # JSON is YAML.

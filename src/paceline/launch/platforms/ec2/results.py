@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 import shutil
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
 from paceline.errors import PacelineError
@@ -18,7 +19,7 @@ from paceline.launch.connection import HostError
 from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2 import access
-from paceline.launch.platforms.ec2.access import START_MARK, InstanceSsh
+from paceline.launch.platforms.ec2.access import CONTAINER_LABEL, START_MARK, InstanceSsh
 from paceline.launch.platforms.ec2.destination import IN_CHECKPOINT, MANIFEST, Destination, FetchRecord, Stamp
 from paceline.launch.transfer import rsync_reason
 from paceline.text import format_bytes, format_count, format_list
@@ -31,7 +32,8 @@ QUIET_SECONDS = 10
 _RSYNC = ["rsync", "--perms", "--times", "--protect-args", "--timeout=120", "--from0", "--files-from=-"]
 _FILES_VANISHED = 24
 _LOG_SUFFIXES = (".jsonl", ".log")  # The beginning of a log is of use, unlike that of a model.
-_NO_RESULTS = "-name __pycache__ -o -name '.unfinished-*' -o -name .lock -type f"
+_CONTAINERS_COPY = ".paceline-containers"
+_NO_RESULTS = f"-name __pycache__ -o -name {_CONTAINERS_COPY} -o -name '.unfinished-*' -o -name .lock -type f"
 # A data set may have millions of files, which are not worth listing again and again.
 _WRITTEN_BY_THE_JOB = f"-newer ~/{START_MARK}"
 # An agent that has lost its launcher lives on while its workers save.
@@ -40,6 +42,14 @@ _WAIT_FOR_AGENT = """for process in /proc/[0-9]*; do
 done
 """
 _CHECK_NETWORK = "Check this machine's network."
+
+_LOCAL_FILE_SYSTEMS = "ext2,ext3,ext4,xfs,btrfs,zfs,f2fs,tmpfs,ramfs"  # What is on a network outlives the instance.
+_NEVER_THE_JOBS = ["dev", "proc", "run", "sys", "var/cache", "var/log", "tmp/systemd-private-*", "tmp/snap-private-tmp"]
+# The system updates itself in these, so only files of the job's user count. Elsewhere the job may have used sudo.
+_SYSTEM_FOLDERS = ["boot", "etc", "opt/amazon", "opt/aws", "opt/containerd", "root", "snap", "usr", "var"]
+_CACHES = [".cache", ".nv", ".triton", "torchinductor_*", "site-packages"]
+_LOGIN_FILES = [START_MARK, ".ssh", ".bash_history", ".sudo_as_admin_successful"]
+_LARGE_BYTES = 1 << 30
 
 FETCH_SECONDS = 300.0
 """How long a fetch that has failed is tried again."""
@@ -65,7 +75,7 @@ class Download:
     They arrive in a hidden folder and are then renamed, so that a transfer which is cut short damages nothing.
     """
 
-    def __init__(self, ssh: InstanceSsh, folder: str, excluded: str, destination: Destination) -> None:
+    def __init__(self, ssh: InstanceSsh, folder: str, destination: Destination, excluded: str = "-false") -> None:
         """A relative `folder` starts at the home folder. `excluded` is an expression for `find`."""
         self._ssh, self._folder, self._destination = ssh, folder, destination
         self._prune = rf"\( {_NO_RESULTS} -o {excluded} \) -prune -o"
@@ -76,8 +86,8 @@ class Download:
     async def take_all(self, source: Source) -> None:
         """Call when the job has ended."""
         # A job that used sudo may have left files that only root can read.
-        unlock = f"find . {self._prune} ! -type l ! -readable -prune -exec sudo -n chmod -R a+rX {{}} + ; "
-        _, present = await self._list(source.host, first=_WAIT_FOR_AGENT + unlock)
+        unlock = self._find("! -type l ! -readable -prune -exec sudo -n chmod -R a+rX {} +")
+        _, present = await self._list(source.host, first=f"{unlock}; ")
         new = await self._on_disk(lambda: self._destination.find_new(source.instance_id, present))
         for name in await self._identical(source.host, self._destination.find_possible_duplicates(new)):
             del new[name]
@@ -108,6 +118,9 @@ class Download:
             suffixes = {Path(name).suffix for name in unseen & fetched}
             await self._on_disk(lambda: self._destination.drop_deleted(source.instance_id, present, suffixes))
 
+    def _find(self, expression: str) -> str:
+        return f"find . -ignore_readdir_race {self._prune} {expression}"
+
     async def _on_disk(self, action: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._disk, action)
 
@@ -117,10 +130,10 @@ class Download:
 
     async def _list(self, host: Host, first: str = "", only: str = "") -> tuple[int, dict[str, Stamp]]:
         """The host's clock, and its files."""
-        find = rf"find . -ignore_readdir_race {self._prune} -type f,l {only} -printf '%Ts %s %P\0'"
+        find = self._find(rf"-type f,l {only} -printf '%Ts %s %p\0'")
         now, *lines = await self._run(host, rf"{first}printf '%s\0' $(date +%s); {find}", "cannot list the results")
         entries = (line.split(" ", 2) for line in lines)
-        return int(now), {name: Stamp(int(seconds), int(size)) for seconds, size, name in entries}
+        return int(now), {name.removeprefix("./"): Stamp(int(seconds), int(size)) for seconds, size, name in entries}
 
     async def _identical(self, host: Host, names: list[str]) -> list[str]:
         if not names:
@@ -163,6 +176,86 @@ class Download:
         shutil.rmtree(inbox)
 
 
+class OutsideDownload(Download):
+    """Brings what the job wrote outside its folder, on any of an instance's own disks. Names start at the root."""
+
+    def __init__(
+        self, ssh: InstanceSsh, root: str, job_folder: str, destination: Destination, notify: Callable[[str], None]
+    ) -> None:
+        is_old = f"! -cnewer ~/{START_MARK}"
+        is_system = _any_of("-path", (f"./{folder}{below}" for folder in _SYSTEM_FOLDERS for below in ("", "/*")))
+        excluded = [
+            f"-samefile {shlex.quote(job_folder)}",
+            _any_of("-path", (f"./{folder}{below}" for folder in _NEVER_THE_JOBS for below in ("", "/*"))),
+            _any_of("-name", [*_CACHES, *_LOGIN_FILES]),
+            rf'\( ! -type d -o ! -readable -o ! -executable \) \( {is_old} -o {is_system} ! -uid "$(id -u)" \)',
+        ]
+        super().__init__(ssh, root, destination, " -o ".join(excluded))
+        self._job_folder, self._notify, self._has_notified = job_folder, notify, False
+
+    def _find(self, expression: str) -> str:
+        disks = f"disks=$(findmnt --list --noheadings --output TARGET --types {_LOCAL_FILE_SYSTEMS})"
+        find = f'find ".${{disk%/}}" -xdev -ignore_readdir_race {self._prune} {expression}'
+        # A disk in a folder that the user may not enter, such as Docker's, has nothing of the job's.
+        return f"""{disks} && echo "$disks" | while read -r disk; do [ ! -x "$disk" ] || {find} || exit; done"""
+
+    async def _take(self, source: Source, files: dict[str, Stamp], check: bool) -> None:
+        """These may be a whole data set, which must neither surprise the user nor fill this machine's disk."""
+        size, path = sum(found.size for found in files.values()), self._destination.path
+        if size > _LARGE_BYTES:
+            largest = max(files, key=lambda name: files[name].size)
+            what = f"the job wrote {format_bytes(size)} outside its folder, such as /{largest}"
+            if size > shutil.disk_usage(next(filter(Path.exists, [path, *path.parents]))).free:
+                fix = "Make room, or give `paceline ec2 fetch` another disk with --into."
+                raise HostError(source.host, f"{what}, and {path} has no room for that", fix)
+            if not self._has_notified:
+                self._has_notified = True
+                self._notify(f"{what}. It is being fetched; what is in a folder named .cache is not.")
+        await super()._take(source, files, check)
+
+
+class ContainerDownload(OutsideDownload):
+    """The same for a job in an image. What its containers have changed is first copied out of them."""
+
+    async def take_all(self, source: Source) -> None:
+        async def run(script: str) -> list[str]:
+            what, fix = "cannot copy the results out of the container", "Check that the instance's disk has room."
+            printed = await self._ssh.run(source.host, "bash -e -o pipefail", what, fix, os.fsencode(script))
+            return [line for line in os.fsdecode(printed).split("\n") if line]
+
+        listing = f"mkdir -p {self._folder}; sudo -n docker ps --all --quiet --filter=label={CONTAINER_LABEL}"
+        volumes = '{{range .Mounts}}{{if eq .Type "volume"}}{{println "A" .Destination}}{{end}}{{end}}'
+        for container in reversed(await run(listing)):  # Those of a restart come last, and win.
+            changes = await run(f"sudo -n docker diff {container}; sudo -n docker inspect -f '{volumes}' {container}")
+            script = ""
+            for path in changed_paths(changes, self._job_folder):
+                origin, parent = shlex.quote(f"{container}:{path}"), shlex.quote(f"{self._folder}{path.parent}")
+                script += f"sudo -n install -d {parent}\n"
+                script += f"sudo -n docker cp {origin} - | sudo -n tar -x --numeric-owner -f - -C {parent}\n"
+            await run(script)
+        await super().take_all(source)
+
+    async def take_finished(self, source: Source) -> None:
+        """A container is on the root disk, which a stopped instance keeps."""
+
+    def _find(self, expression: str) -> str:
+        return Download._find(self, expression)
+
+
+def changed_paths(changes: list[str], job_folder: str) -> list[PurePosixPath]:
+    """The fewest paths that hold all that `docker diff` lists as added or changed, without the job's folder."""
+    kinds = {PurePosixPath(line[2:]): line[0] for line in changes if re.match("[ACD] /", line)}
+    parents, mounted = {path.parent for path in kinds}, PurePosixPath(job_folder)
+    # A changed folder is listed only for what is in it, and the rest of it is the image's.
+    whole = {path for path, kind in kinds.items() if kind == "A" or (kind == "C" and path not in parents)}
+    whole -= {mounted, *mounted.parents}
+    return sorted(path for path in whole if whole.isdisjoint(path.parents) and not any(map(path.match, _CACHES)))
+
+
+def _any_of(test: str, patterns: Iterable[str]) -> str:
+    return rf"\( {' -o '.join(f'{test} {shlex.quote(pattern)}' for pattern in patterns)} \)"
+
+
 def _file_list(names: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(f"./{name}\0") for name in names)
 
@@ -183,21 +276,27 @@ class Results:
         record: FetchRecord,
         file: Path,
         job: JobFolder,
-        destination: Path,
         notify: Callable[[str], None],
+        into: Path | None = None,
     ) -> None:
         self._ssh, self._instance_ids, self._notify = ssh, instance_ids, notify
         self._record, self._file = record, file
         self._reasons = dict.fromkeys(instance_ids, "the fetch was given up.")
         self._ended: set[Host] = set()
-        self._here = Destination(destination, record.sent, record.fetched, record, job, notify)
-        self._home_here = Destination(job.path / "home", {}, record.fetched_from_home, record, job, notify, "home")
-        self._folder = Download(ssh, record.folder, "-false", self._here)
-        # Hidden folders hold caches and environments.
-        excluded = rf"-path './.*' -o -samefile {shlex.quote(record.folder)} -o ! -type d ! -cnewer {START_MARK}"
-        self._home = Download(ssh, ".", excluded, self._home_here)
+        folder, outside = into or Path(job.describe().folder), (into or job.path) / "outside"
+        self._here = Destination(folder, record.sent, record.fetched, record, job, notify)
+        self._outside = Destination(outside, {}, record.fetched_outside, record, job, notify, "outside")
+        kind, root = (ContainerDownload, _CONTAINERS_COPY) if record.flags["image"] else (OutsideDownload, "/")
+        self._downloads = [
+            Download(ssh, record.folder, self._here),
+            kind(ssh, root, record.folder, self._outside, notify),
+        ]
 
     async def fetch_periodically(self) -> None:
+        # Side by side, so that a data set in /tmp does not hold up the checkpoints.
+        await access.run_all(map(self._repeat, self._downloads))
+
+    async def _repeat(self, download: Download) -> None:
         """Fetch from the first host that answers, because every worker's host has a whole copy of the checkpoints."""
         has_warned = False
         while True:
@@ -205,7 +304,7 @@ class Results:
             errors = []
             for source in self._unfetched():
                 try:
-                    await self._folder.take_finished(source)
+                    await download.take_finished(source)
                     break
                 except HostError as error:
                     errors.append(error)
@@ -257,8 +356,10 @@ class Results:
         for source in sources:
             if source.host not in errors:
                 try:
-                    await self._folder.take_all(source)
-                    await self._home.take_all(source)
+                    waiting = f"cd {shlex.quote(self._record.folder)} && {_WAIT_FOR_AGENT}"
+                    await self._ssh.run(source.host, waiting, "cannot list the results", _CHECK_NETWORK)
+                    for download in self._downloads:
+                        await download.take_all(source)
                     self._record.unfetched.remove(source.instance_id)
                 except HostError as error:
                     errors[source.host] = error
@@ -271,7 +372,7 @@ class Results:
             self._record.save(self._file)
 
     def _print_summary(self) -> None:
-        for destination, origin in (self._here, ""), (self._home_here, " from the instances' home folders"):
+        for destination, origin in (self._here, ""), (self._outside, " from outside the job's folder"):
             if files := destination.fetched:
                 size = format_bytes(sum(copy.stamp.size for copy in files.values()))
                 self._notify(f"fetched {format_count(len(files), 'file')} ({size}){origin} into {destination.path}")

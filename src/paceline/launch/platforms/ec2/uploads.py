@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from paceline.launch.platforms.ec2.options import Ec2Options, is_recipe, value_o
 from paceline.launch.spec import JobSpec
 
 _RECIPES_OUT = "run"
-_OUTPUT_FLAG = re.compile(r"--(out|output|model[-_]prefix|(out|output|save|log|results?)[-_]?(dir|folder|path|file))")
 
 _SECRET_VARIABLES = {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
 _PRIVATE_FOLDERS = {".aws", ".ssh"}
@@ -33,18 +31,12 @@ class UploadSet:
     sources: list[str]
     """What --send or the command names, where git ignores some of it."""
     total_bytes: int
-    outputs_outside: dict[str, str]
-    """The command's flags that write outside the working folder, with their paths."""
     warnings: list[str]
 
 
 def collect_uploads(options: Ec2Options, spec: JobSpec) -> UploadSet:
     if not os.access(".", os.W_OK):
         raise InputError(f"results cannot be fetched into {Path.cwd()}. Start from a folder that you may write in.")
-    outputs_outside = _outputs_outside(spec.command)
-    if options.image or not options.ami:  # An AMI of the user's may mount lasting storage, which its instances show.
-        for flag, output in outputs_outside.items():
-            raise lost_output(flag, output)
     _refuse_shared_out(spec.command)
     for path in options.send or []:
         if not (_is_inside(str(path)) and path.exists()):
@@ -67,25 +59,12 @@ def collect_uploads(options: Ec2Options, spec: JobSpec) -> UploadSet:
     ]
     extra_files = [name for files in extra.values() for name in files]
     total_bytes = sum(stat.st_size for stat in [*map(os.lstat, tracked), *map(os.stat, extra_files)])
-    return UploadSet(tracked, extra_files, list(extra), total_bytes, outputs_outside, warnings)
-
-
-def lost_output(flag: str, path: str) -> InputError:
-    return InputError(f"{flag} {path} would be lost with the instances. Give a relative path in the working folder.")
-
-
-def _outputs_outside(command: list[str]) -> dict[str, str]:
-    flags = filter(_OUTPUT_FLAG.fullmatch, (word.partition("=")[0] for word in command))
-    return {
-        flag: path
-        for flag in flags
-        if (path := value_of(flag, command)) and not (_is_inside(path) or path.startswith(("/dev/std", os.devnull)))
-    }
+    return UploadSet(tracked, extra_files, list(extra), total_bytes, warnings)
 
 
 def _refuse_shared_out(command: list[str]) -> None:
     """A recipe locks its --out on the instances, which does not prevent two jobs from fetching into one folder here."""
-    if not (out := _recipes_out(command)):
+    if not ((out := _recipes_out(command)) and _is_inside(str(out))):
         return
     for job in JobFolder.all():
         if job.is_running() and any(job.path.glob("paceline-*")):  # Only a job on EC2 has such a folder, for its keys.
