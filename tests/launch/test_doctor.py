@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
+from paceline.launch import checks
 from paceline.launch.agent import environment
-from paceline.launch.doctor import checks, count_parameters, plan_downloads
+from paceline.launch.doctor import count_parameters, plan_downloads
 from paceline.launch.hosts import Host
 
 A, B, C = map(Host, "abc")

@@ -115,14 +115,14 @@ exec(compile("time.sleep(300)", file, "exec"))
 
 
 def test_a_connection_error_with_no_other_cause_is_reported_itself(user):
-    user.shorten("supervise.blame", "CAUSE_WAIT_SECONDS", 0.5)
+    user.shorten("blame", "CAUSE_WAIT_SECONDS", 0.5)
     result = user.run("launch", "-n", 1, "python", "-c", "raise OSError('Connection reset by peer')")
     assert result.returncode == 1
     assert result.stderr.count("OSError: Connection reset by peer") == 1
 
 
 def test_a_hang_brings_a_warning_and_then_the_end_with_the_rank_its_step_and_its_stack(user):
-    user.shorten("supervise.supervisor", "STALL_WARNING_SECONDS", 2)
+    user.shorten("supervisor", "STALL_WARNING_SECONDS", 2)
     result = user.run("launch", "-n", 3, "--stall-timeout", 4, *lockstep(rank=1, step=3, fault="hang_here()"))
     warning, end = result.stderr.rpartition("paceline: warning: ")[2].split("paceline: error: ")
     assert result.returncode == 1
@@ -166,7 +166,7 @@ def work(seconds):
 wait = eval(compile("lambda seconds: time.sleep(seconds)", "/torch/distributed/wait.py", "eval"))
 wait(3); work(3); wait(4)
 """
-    user.shorten("supervise.supervisor", "STALL_WARNING_SECONDS", 1)
+    user.shorten("supervisor", "STALL_WARNING_SECONDS", 1)
     result = user.run("launch", "-n", 2, "--stall-timeout", 8, "python", "-c", script)
     assert result.returncode == 0, result.stderr
     assert "warning: no progress" in result.stderr

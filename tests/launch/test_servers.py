@@ -81,7 +81,7 @@ def test_each_role_gets_its_own_variables_and_log_and_servers_end_with_the_worke
     ],
 )
 def test_a_server_is_blamed_and_not_the_worker_that_lost_it(user, server, status, last_line):
-    user.shorten("supervise.blame", "CAUSE_WAIT_SECONDS", 2)
+    user.shorten("blame", "CAUSE_WAIT_SECONDS", 2)
     script = f'{AWAIT_SERVER}; python -c "{LOSE_PEER}"'
     result = user.run("launch", "-n", 1, "-s", 1, *mock_server(user, server), "sh", "-c", script)
     assert result.returncode == status
@@ -92,7 +92,7 @@ def test_a_server_is_blamed_and_not_the_worker_that_lost_it(user, server, status
 
 @pytest.mark.parametrize("status", [0, 7])
 def test_a_server_that_misses_a_worker_is_not_blamed(user, status):
-    user.shorten("supervise.blame", "CAUSE_WAIT_SECONDS", 0.2)
+    user.shorten("blame", "CAUSE_WAIT_SECONDS", 0.2)
     flags = mock_server(user, f"atexit.register(ready); {ECHO}")
     result = user.run("launch", "-n", 1, "-s", 1, *flags, "sh", "-c", f"{AWAIT_SERVER}; sleep 1; exit {status}")
     assert result.returncode == status

@@ -9,7 +9,7 @@ from tests.launch.runs import by_rank, finish
 SHOW = "import json, os; os.write(1, json.dumps(dict(os.environ)).encode() + b'\\n')"
 SPLIT_IN_TWO = f"""
 import sys
-from paceline.launch.run import fan_out
+from paceline.launch.launcher import fan_out
 sys.exit(fan_out([sys.executable, "-c", {SHOW!r}], 2))
 """
 

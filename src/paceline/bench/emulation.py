@@ -12,8 +12,7 @@ from ipaddress import ip_network
 
 from paceline.errors import InputError
 from paceline.launch.hosts import Host, placeholder_hosts
-from paceline.launch.launcher import AgentLauncher
-from paceline.launch.run import run_in_foreground
+from paceline.launch.launcher import AgentLauncher, run_in_foreground
 from paceline.launch.spec import HostSetup, JobSpec
 from paceline.launch.transport import LocalTransport
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from paceline.bench.emulation import emulated_launch_command
 from paceline.bench.suite import REAL_LINKS, Suite, bits_per_second
 from paceline.errors import InputError, PacelineError
+from paceline.launch.blame import MAX_LINE_BYTES
 from paceline.launch.hosts import read_hostfile
 from paceline.launch.jobs import append
-from paceline.launch.supervise.output import MAX_LINE_BYTES
 from paceline.launch.transport import die_with_parent
 
 _SET_BY_BENCH = ("-n", "--num-workers", "-s", "--num-servers", "--detach", "--dry-run", "--max-restarts")

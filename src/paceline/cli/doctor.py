@@ -11,7 +11,7 @@ from typer import Exit
 from paceline import log
 from paceline.errors import InputError
 from paceline.flags import command, option
-from paceline.launch.doctor import count_parameters, diagnose, display
+from paceline.launch.doctor import count_parameters, diagnose, findings_as_json, show_findings
 from paceline.launch.hosts import Hostfile, read_hostfile
 from paceline.launch.platforms.ssh import SshTransport
 from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG, SetupFlags
@@ -46,7 +46,7 @@ def doctor(flags: DoctorFlags, setup_flags: SetupFlags) -> None:
     hostfile = read_hostfile(flags.hostfile) if flags.hostfile else Hostfile()
     findings = asyncio.run(diagnose(transport, hostfile, setup, flags.data or [], flags.workload(), log.warning))
     if flags.json:
-        print(json.dumps(display.as_json(findings), indent=2))
+        print(json.dumps(findings_as_json(findings), indent=2))
     else:
-        display.show(findings)
+        show_findings(findings)
     raise Exit(0 if findings.ok else 1)

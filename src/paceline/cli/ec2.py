@@ -60,6 +60,7 @@ def remove(
     ] = False,
 ) -> None:
     """Remove what jobs have left behind."""
+    from paceline.launch.platforms.ec2 import confirm
     from paceline.launch.platforms.ec2.aws import Aws
     from paceline.launch.platforms.ec2.cluster import (
         choose_clusters,
@@ -68,7 +69,6 @@ def remove(
         tabulate_clusters,
         without_results,
     )
-    from paceline.launch.platforms.ec2.preflight import confirm
 
     aws = Aws()
     clusters = choose_clusters(find_clusters(aws, log.warning), names or [], aws.region)

@@ -7,14 +7,13 @@ from typer import Argument, Exit, Option
 
 from paceline import flags, log
 from paceline.errors import InputError
-from paceline.launch.launcher import Launcher, LocalLauncher
+from paceline.launch.launcher import Launcher, LocalLauncher, run_detached, run_in_foreground
 from paceline.launch.platforms.ec2 import Ec2Launcher
 from paceline.launch.platforms.kubernetes import KubernetesLauncher
 from paceline.launch.platforms.mpi import MpiLauncher
 from paceline.launch.platforms.sge import GridEngineLauncher
 from paceline.launch.platforms.slurm import SlurmLauncher
 from paceline.launch.platforms.ssh import SshLauncher
-from paceline.launch.run import run_detached, run_in_foreground
 from paceline.launch.spec import JobFlags, SetupFlags
 
 LAUNCHERS: dict[str, Any] = {

@@ -3,6 +3,6 @@
 A launcher starts an agent on each host, and each agent starts that host's workers. This package never imports torch.
 """
 
-from paceline.launch.run import fan_out
+from paceline.launch.launcher import fan_out
 
 __all__ = ["fan_out"]

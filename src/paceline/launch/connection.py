@@ -247,6 +247,12 @@ class AgentConnection:
                 reply.set_exception(self.failure)
 
 
+def error_with_status(message: str, status: int = 1) -> PacelineError:
+    error = PacelineError(message)
+    error.status = status
+    return error
+
+
 def agent_command(transport: Transport, host: Host) -> list[str]:
     return transport.python_command(host, ["-I", "-Xutf8", "-c", _BOOTSTRAP, "paceline-agent"])
 

@@ -156,7 +156,7 @@ def test_files_outside_the_volumes_are_copied_to_the_jobs_folder(user, kubernete
     flags = """-n 2 --volume data:/data --volume inputs:/inputs:ro --fs-group 1000 --node-selector pool=test
         --label example.com/queue=vision --active-deadline 600 --image paceline:busy"""
     # A pull that may yet succeed is waited for.
-    user.shorten("platforms.kubernetes.watch", "PERMANENT_ERROR_SECONDS", 0)
+    user.shorten("platforms.kubernetes.pods", "PERMANENT_ERROR_SECONDS", 0)
     prefix = f"{user.folder}/epoch"
     result = user.run(*LAUNCH, *flags.split(), "python", "-c", WRITE_EVERYWHERE, prefix)
     assert result.returncode == 0, result.stderr
@@ -298,7 +298,7 @@ def test_without_logs_the_pods_status_is_the_last_error(user, kubernetes):
 
 
 def test_a_node_that_stops_reporting_is_named(user, kubernetes):
-    user.shorten("platforms.kubernetes.watch", "UNREACHABLE_SECONDS", 0)
+    user.shorten("platforms.kubernetes.pods", "UNREACHABLE_SECONDS", 0)
     launcher = user.start(*LAUNCH, "-n", 1, "sh", "-c", "echo ready; exec sleep 300")
     read_until(launcher.stdout, "ready")
     (kubernetes.folder / "no-logs").touch()
@@ -335,7 +335,7 @@ def test_the_dry_run_creates_nothing_and_its_manifests_run_without_a_launcher(us
     ],
 )
 def test_a_pod_that_cannot_start_is_reported_with_the_reason(user, kubernetes, flags, status, expected):
-    user.shorten("platforms.kubernetes.watch", "PERMANENT_ERROR_SECONDS", 0)
+    user.shorten("platforms.kubernetes.pods", "PERMANENT_ERROR_SECONDS", 0)
     if "new:" in flags:
         os.chown(make_claim(kubernetes, "new"), 1, 1)
     result = user.run(*LAUNCH, "-n", 1, *flags.split())

@@ -13,12 +13,11 @@ from typer.testing import CliRunner
 
 from paceline.cli import app
 from paceline.errors import InputError
-from paceline.launch.agent.pod_log import PodLog
+from paceline.launch.agent.pod_output import PodLog
 from paceline.launch.hosts import Host
 from paceline.launch.platforms.kubernetes.kubectl import Kubectl
-from paceline.launch.platforms.kubernetes.pods import PodConnection, PodState
-from paceline.launch.platforms.kubernetes.settings import amount, read_resources
-from paceline.launch.platforms.kubernetes.watch import PodWatcher
+from paceline.launch.platforms.kubernetes.manifests import amount, read_resources
+from paceline.launch.platforms.kubernetes.pods import PodConnection, PodState, PodWatcher
 from paceline.runtime.ranks import RankInfo
 
 
@@ -141,7 +140,7 @@ def test_only_a_pull_that_the_registry_refuses_is_given_up(messages, gives_up):
 def test_the_limit_of_open_files_is_raised_to_suit_the_pods_or_else_named():
     script = """if True:
         import os, resource
-        from paceline.launch.platforms.kubernetes.preflight import _allow_open_files
+        from paceline.launch.platforms.kubernetes import _allow_open_files
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))
         _allow_open_files(200)
         print(len([os.pipe() for _ in range(300)]))

@@ -2,27 +2,43 @@
 
 It is configured by its arguments and variables, reports through the pod's log, and exits with its workers' status.
 If they have left files outside the volumes, it waits for the launcher to copy them and to delete the pod.
+
+Pods may start minutes apart, so the first listens until all the others have connected, and then releases them together.
+Otherwise a short first worker could take its name out of the DNS before another had found it, and a slow image pull
+would look like a stall. Later, a pod whose workers have been idle for long asks the others whether theirs are too.
 """
 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from paceline.launch.agent import environment, pod_files, pod_rendezvous, processes, protocol
-from paceline.launch.agent.pod_log import PodLog
+from paceline.launch.agent import environment, pod_output, processes, protocol
+from paceline.launch.agent.pod_output import PodLog
 from paceline.launch.agent.workers import Workers
 from paceline.runtime import interfaces, sitehook
 from paceline.runtime.ranks import RankInfo, ServerInfo
+
+RENDEZVOUS_PORT = 29499
+IDLE_PORT = 29498
+
+_GO = b"."
+_CALL_SECONDS = 5.0
+_PAUSE_SECONDS = 0.25
 
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 3.0  # The first worker to exit may only have lost its connection to the one that failed.
@@ -30,6 +46,81 @@ _QUIET_SECONDS = 45.0
 _STALL_MARGIN_SECONDS = 60.0  # The launcher should end a stalled job first, because its message has more detail.
 _COPY_SECONDS = 300.0  # How long a pod whose workers did not succeed waits for its files to be copied.
 _TERMINATED = 128 + signal.SIGTERM
+
+
+class Addresses(NamedTuple):
+    own: str
+    first: str
+
+
+def gather_pods(peers: int, secret: str, on_wait: Callable[[str], None]) -> Addresses:
+    """`on_wait` is called several times a second with the reason for the wait, if one is known. It may raise."""
+    if not peers:
+        return Addresses("127.0.0.1", "127.0.0.1")
+    arrived: dict[bytes, socket.socket] = {}
+    with _listen(RENDEZVOUS_PORT) as listener:
+        listener.settimeout(_PAUSE_SECONDS)
+        while len(arrived) < peers:
+            on_wait("")
+            with suppress(OSError):
+                connection, _ = listener.accept()
+                connection.settimeout(_CALL_SECONDS)
+                with connection.makefile("rb") as reader:
+                    password, _, name = reader.readline(200).partition(b" ")
+                if password == _password(secret):
+                    arrived[name] = connection
+                    own = connection.getsockname()[0].replace("::ffff:", "")
+    for connection in arrived.values():
+        with connection, suppress(OSError):
+            connection.sendall(_GO)
+    return Addresses(own, own)
+
+
+def join_first_pod(first_pod: str, name: str, secret: str, on_wait: Callable[[str], None]) -> Addresses:
+    while True:
+        try:
+            with socket.create_connection((first_pod, RENDEZVOUS_PORT), _CALL_SECONDS) as connection:
+                addresses = Addresses(connection.getsockname()[0], connection.getpeername()[0])
+                connection.sendall(_password(secret) + f" {name}\n".encode())
+                connection.settimeout(_PAUSE_SECONDS)
+                while True:
+                    with suppress(socket.timeout):
+                        if connection.recv(1) == _GO:
+                            return addresses
+                        raise ConnectionError("the connection was closed")
+                    on_wait("")
+        except OSError as error:
+            on_wait(f"cannot reach {first_pod} on port {RENDEZVOUS_PORT} ({error.strerror or error})")
+            time.sleep(_PAUSE_SECONDS)
+
+
+def tell_idle_seconds(idle_seconds: Callable[[], float]) -> None:
+    """Answer `ask_idle_seconds` from now on."""
+    listener = _listen(IDLE_PORT)
+
+    def answer() -> None:
+        while True:
+            with suppress(OSError), listener.accept()[0] as connection:
+                connection.sendall(str(idle_seconds()).encode())
+
+    threading.Thread(target=answer, daemon=True).start()
+
+
+def ask_idle_seconds(pod: str) -> float | None:
+    """How long that pod's workers have been idle, or None if it does not answer, as when it has finished."""
+    with suppress(OSError, ValueError), socket.create_connection((pod, IDLE_PORT), _CALL_SECONDS) as connection:
+        return float(connection.recv(100))
+    return None
+
+
+def _listen(port: int) -> socket.socket:
+    has_ipv6 = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_ipv6)
+
+
+def _password(secret: str) -> bytes:
+    return hashlib.sha256(f"rendezvous {secret}".encode()).hexdigest().encode()
 
 
 def check_volume(path: str) -> None:
@@ -48,7 +139,7 @@ def check_resuming(command: list[str], volumes: list[str]) -> None:
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("-") else [word])]
     if ("paceline", "train") in pairwise(Path(word).name for word in words) and "--resume" in words:
         out = Path(dict(pairwise(words)).get("--out", "run")).absolute()
-        if not (out.exists() or pod_files.is_within(str(out), volumes)):
+        if not (out.exists() or pod_output.is_within(str(out), volumes)):
             raise protocol.AgentError(
                 f"--resume can never find a checkpoint in {out}, which is not on a volume",
                 "Put the run on a --volume, and name its folder with --out.",
@@ -116,8 +207,8 @@ class Pod:
         check_resuming(options.command, options.volume)
         for path in options.volume:
             check_volume(path)
-        pod_files.begin(options.command, options.volume)
-        while self._index in options.restored_pod and not pod_files.UNPACKED.exists():
+        pod_output.begin_search(options.command, options.volume)
+        while self._index in options.restored_pod and not pod_output.UNPACKED.exists():
             if self._terminated:
                 sys.exit(_TERMINATED)
             self._tick()
@@ -126,7 +217,7 @@ class Pod:
 
     def _hold_files(self, status: int) -> None:
         """A container's files are deleted with it, so one that has succeeded and has files runs until it is deleted."""
-        files = pod_files.find()
+        files = pod_output.find_files()
         # Only a status of 0 applies to every worker. After a failure, the agent ended some of them.
         self._log.write({"kind": "ended", "files": len(files), "status": None if status else 0})
         if not files:
@@ -138,7 +229,7 @@ class Pod:
         while time.monotonic() < deadline:
             self._tick()
 
-    def _rendezvous(self) -> pod_rendezvous.Addresses:
+    def _rendezvous(self) -> Addresses:
         options = self._options
         deadline, reported = time.monotonic() + options.start_timeout, None
 
@@ -155,10 +246,10 @@ class Pod:
             self._log.beat()
 
         if (options.role, self._index) == ("worker", 0):
-            return pod_rendezvous.serve(options.pods - 1, self._secret, on_wait)
-        return pod_rendezvous.join(os.environ["MASTER_ADDR"], f"{options.role}-{self._index}", self._secret, on_wait)
+            return gather_pods(options.pods - 1, self._secret, on_wait)
+        return join_first_pod(os.environ["MASTER_ADDR"], f"{options.role}-{self._index}", self._secret, on_wait)
 
-    def _start(self, addresses: pod_rendezvous.Addresses) -> None:
+    def _start(self, addresses: Addresses) -> None:
         command = self._options.command
         environment.require_program(command[0], "Install it in the image.")
         if interface := interfaces.having(addresses.own):
@@ -175,7 +266,7 @@ class Pod:
         # The launcher cannot ask for stacks, so they must be in the log by the time it calls the job stalled.
         stall_seconds = float(os.environ[sitehook.STALL_VARIABLE])
         timeout_seconds = min(_QUIET_SECONDS, stall_seconds / 2)
-        pod_rendezvous.tell_idle_seconds(lambda: time.monotonic() - self._active_at)
+        tell_idle_seconds(lambda: time.monotonic() - self._active_at)
         while self._unfinished and not self._terminated and time.monotonic() < self._deadline:
             self._tick()
             if time.monotonic() - self._quiet_since > timeout_seconds:
@@ -192,7 +283,7 @@ class Pod:
             return
         job = os.environ["MASTER_ADDR"].partition(".")[2]
         for index in range(int(os.environ["WORLD_SIZE"]) // self._options.per_pod):
-            idle_seconds = pod_rendezvous.ask_idle_seconds(f"{job}-{index}.{job}")
+            idle_seconds = ask_idle_seconds(f"{job}-{index}.{job}")
             if idle_seconds is not None and idle_seconds < limit:
                 return
         fix = "If it only needs more time, raise --stall-timeout."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.launch.platforms.ec2 import lease
+from paceline.launch.platforms.ec2 import access
 from tests.support.network import set_namespace
 
 ADDRESSES = ["10.77.0.2", "10.77.0.3", "10.77.0.4"]
@@ -76,7 +76,8 @@ class Instances:
 
     def lease_seconds(self, index):
         """How long that host's watchdog would let it run."""
-        return int(subprocess.check_output(self._cluster.on(index, "cat", f"{lease.FOLDER}/lease"))) - time.time()
+        end = subprocess.check_output(self._cluster.on(index, "cat", f"{access.LEASE_FOLDER}/lease"))
+        return int(end) - time.time()
 
     def wipe(self):
         for file in self.docker_log, self.fault, self.chatter:

@@ -4,7 +4,7 @@ import asyncio
 
 from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
-from paceline.launch.platforms.ec2 import access, lease
+from paceline.launch.platforms.ec2 import access
 from paceline.launch.platforms.ec2.access import InstanceSsh, Keys
 from paceline.launch.platforms.ec2.options import Ec2Options
 
@@ -42,12 +42,12 @@ def test_a_login_that_a_jump_host_drops_is_tried_again(tmp_path, pauses):
 
 def test_a_host_that_hangs_does_not_end_the_renewal_of_the_others_leases(tmp_path, monkeypatch):
     monkeypatch.setattr(access, "_SHORT_SCRIPT_SECONDS", 1)
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0)
+    monkeypatch.setattr(access, "RENEWAL_SECONDS", 0)
     ssh = stand_in_for_ssh(tmp_path, 'case "$*" in *"-- hung "*) exec sleep 600;; esac; echo >> renewals')
     (renewals := tmp_path / "renewals").touch()
 
     async def renew_twice():
-        renewing = asyncio.create_task(lease.keep_renewing(ssh, [Host("hung"), Host("sound")]))
+        renewing = asyncio.create_task(access.renew_leases(ssh, [Host("hung"), Host("sound")]))
         while renewals.stat().st_size < 2:
             await asyncio.sleep(0.05)
         assert not renewing.done()

@@ -8,11 +8,16 @@ from botocore.stub import Stubber
 
 from paceline.errors import PacelineError
 from paceline.launch.hosts import placeholder_hosts
-from paceline.launch.platforms.ec2 import removal
-from paceline.launch.platforms.ec2.aws import LAG_SECONDS, Aws, ClusterTags
-from paceline.launch.platforms.ec2.creation import CreateRequests, Creation
-from paceline.launch.platforms.ec2.plan import InstanceGroup, Plan, check_quotas
-from paceline.launch.platforms.ec2.removal import INSTANCE, SECURITY_GROUP, Removal, find_resources
+from paceline.launch.platforms.ec2.aws import (
+    INSTANCE,
+    LAG_SECONDS,
+    SECURITY_GROUP,
+    Aws,
+    ClusterTags,
+    Removal,
+    find_resources,
+)
+from paceline.launch.platforms.ec2.creation import CreateRequests, Creation, InstanceGroup, Plan, check_quotas
 
 pytestmark = pytest.mark.slow
 
@@ -198,6 +203,6 @@ def test_an_instance_that_ended_hours_ago_is_not_waited_for(aws, script, pauses,
     script(("terminate_instances", "InvalidInstanceID.NotFound"), ("describe_instances", listed()))
     cleaner = Removal(aws, LABEL.name, [INSTANCE], print)
     cleaner.expect(INSTANCE, "i-0")
-    monkeypatch.setattr(removal, "LAG_SECONDS", 0)
+    monkeypatch.setattr("paceline.launch.platforms.ec2.aws.LAG_SECONDS", 0)
     cleaner.remove_all()
     assert pauses == []

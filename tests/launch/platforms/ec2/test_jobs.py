@@ -18,10 +18,10 @@ from botocore.credentials import RefreshableCredentials
 from paceline.checkpoint.folder import Folder
 from paceline.data.recordio import write_records
 from paceline.data.shapes import draw_shapes
-from paceline.launch import transfer
+from paceline.launch import agent_group
+from paceline.launch.blame import Output
 from paceline.launch.platforms import ec2
 from paceline.launch.platforms.ec2 import results
-from paceline.launch.supervise.output import Output
 from tests.launch.platforms.ec2.cloud import SECRET_KEY, serve
 from tests.launch.platforms.ec2.instances import ADDRESSES, Instances, on_the_network_of
 from tests.launch.runs import LOCKSTEP, by_rank, wait_until
@@ -72,7 +72,7 @@ def states(cloud):
 
 
 def test_classify_trains_with_a_server_in_a_prepared_environment_and_its_results_come_back(launch, user, monkeypatch):
-    monkeypatch.setattr(transfer, "environment_spec", recipe := Mock(wraps=transfer.environment_spec))
+    monkeypatch.setattr(agent_group, "environment_spec", recipe := Mock(wraps=agent_group.environment_spec))
     (user.folder / ".gitignore").write_text("*.rec\n*.idx\nout\n")
     write_records(user.folder / "train.rec", draw_shapes(26, seed=0))
     flags = "--data-train train.rec --data-val train.rec --network resnet8 --image-shape 3,8,8 --data-nthreads 0"

@@ -9,8 +9,7 @@ import pytest
 
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2.access import Keys
-from paceline.launch.platforms.ec2.options import value_of
-from paceline.launch.platforms.ec2.uploads import collect_uploads
+from paceline.launch.platforms.ec2.options import collect_uploads, value_of
 from tests.launch.platforms.ec2.cloud import AMI, SECRET_KEY, Refusal
 from tests.support.images import make_tree
 
@@ -222,7 +221,7 @@ def test_ignored_files_are_sent_only_if_named(launch, user, tmp_path, monkeypatc
     (tmp_path / "elsewhere/loop").symlink_to(".")
     packed = []
     monkeypatch.setattr(
-        "paceline.launch.platforms.ec2.preflight.collect_uploads",
+        "paceline.launch.platforms.ec2.collect_uploads",
         lambda *given: packed.append(collect_uploads(*given)) or packed[0],
     )
     command = ["python", "train.py", "--data=./data/a.rec", "--out", "out/", "linked", ".", "", tmp_path]

@@ -13,10 +13,9 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline.launch.jobs import JobFolder
-from paceline.launch.platforms.ec2 import lease
-from paceline.launch.platforms.ec2.access import Keys
+from paceline.launch.platforms.ec2 import access
+from paceline.launch.platforms.ec2.access import Keys, user_data
 from paceline.launch.platforms.ec2.aws import Aws, ClusterTags
-from paceline.launch.platforms.ec2.lease import user_data
 from tests.launch.platforms.ec2.cloud import AMI, SECRET_KEY, Refusal
 from tests.launch.runs import wait_until
 from tests.support import needs
@@ -249,8 +248,8 @@ def test_leftovers_are_named_listed_and_removed_and_nothing_else_is(launch, pace
 
 
 def test_an_instance_powers_itself_off_when_its_lease_ends_or_at_its_deadline(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "FOLDER", str(tmp_path))
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(access, "LEASE_FOLDER", str(tmp_path))
+    monkeypatch.setattr(access, "LEASE_SECONDS", 3)
     needs.programs("ssh-keygen")
     keys = Keys(JobFolder(tmp_path), "keys")
     keys.make()

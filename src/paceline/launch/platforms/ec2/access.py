@@ -1,6 +1,11 @@
-"""Reaching the instances: ssh with the job's own keys, and Docker where there is an image."""
+"""Reaching the instances: ssh with the job's own keys, Docker where there is an image, and the instances' leases.
+
+An instance runs only while a launcher renews its lease, so that none is billed for long with nobody using it.
+That takes ssh alone, and so it works when the AWS credentials have expired.
+"""
 
 import asyncio
+import json
 import math
 import os
 import random
@@ -9,8 +14,9 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import TypeVar
 
 from paceline.errors import PacelineError
@@ -44,6 +50,31 @@ _REJECTIONS = {
     "Permission denied": f'If the user of that AMI is not {USER}, name it with --ssh-command "ssh -l USER".',
     "Host key verification failed": "Choose an --ami that runs cloud-init, which installs the host's key.",
 }
+
+LEASE_SECONDS = 900
+RENEWAL_SECONDS = 60.0
+LEASE_FOLDER = "/run/paceline"
+
+# It reads the clock, since `shutdown +N` needs services that have not started yet. A boot after the deadline is for
+# `paceline ec2 fetch`, and only the lease applies to it.
+_WATCHDOG = """
+mkdir -p -m 1777 {folder}
+(
+    now=$(date +%s); end=$((now + {lease_seconds})); deadline={deadline:.0f}
+    [ $now -lt $deadline ] || deadline=$((now * 2))
+    while [ $now -lt $end ] && [ $now -lt $deadline ]; do
+        sleep 5; now=$(date +%s)
+        read -r renewed < {folder}/lease && end=$renewed
+    done
+    poweroff
+) </dev/null >/dev/null 2>&1 &
+"""
+
+_MAKE_OWN_HOST_KEYS = "ssh-keygen -A; systemctl try-reload-or-restart ssh || systemctl try-reload-or-restart sshd"
+_INSTALL_WHAT_IS_MISSING = (
+    "command -v rsync && python3 -c 'import ensurepip' || "
+    "{ apt-get update && apt-get -o DPkg::Lock::Timeout=300 install -y rsync python3-venv; }"
+)
 
 
 class Keys:
@@ -258,3 +289,37 @@ async def capture(command: list[str], stdin: bytes = b"") -> subprocess.Complete
 
 def last_line(text: bytes) -> str:
     return os.fsdecode(text).strip().rpartition("\n")[2].strip().rstrip(".") or "no error message"
+
+
+def watchdog(deadline: datetime) -> str:
+    """A script for each boot. It powers the instance off when the lease ends, or at `deadline`."""
+    return _WATCHDOG.format(folder=LEASE_FOLDER, lease_seconds=LEASE_SECONDS, deadline=deadline.timestamp())
+
+
+async def renew_leases(ssh: InstanceSsh, hosts: Collection[Host]) -> None:
+    while True:
+        with suppress(OSError):  # Such as too many open files. There are many more tries before the lease ends.
+            await _set_leases(ssh, hosts, LEASE_SECONDS)
+        await asyncio.sleep(RENEWAL_SECONDS)
+
+
+async def end_leases(ssh: InstanceSsh, hosts: Collection[Host]) -> bool:
+    """Have the instances power off now. Return whether all of them were reached."""
+    return await _set_leases(ssh, hosts, 0)
+
+
+async def _set_leases(ssh: InstanceSsh, hosts: Collection[Host], seconds: int) -> bool:
+    script = f"mkdir -p {LEASE_FOLDER} && echo $(($(date +%s) + {seconds})) > {LEASE_FOLDER}/lease"
+    return not any(result.returncode for result in (await ssh.run_on_each(hosts, script)).values())
+
+
+def user_data(keys: Keys, deadline: datetime) -> str:
+    """For cloud-init. An instance that ignores it has no watchdog, but nor has it the host key, so no job starts."""
+    configuration = {
+        "bootcmd": [["sh", "-c", watchdog(deadline)]],
+        "ssh_keys": {"ed25519_private": keys.read("host"), "ed25519_public": keys.read("host.pub").strip()},
+        # Ubuntu empties /tmp at each boot, and a stopped instance may hold results there.
+        "write_files": [{"path": "/etc/tmpfiles.d/tmp.conf", "content": "d /tmp 1777 root root -\n"}],
+        "runcmd": [["sh", "-c", _MAKE_OWN_HOST_KEYS], ["sh", "-c", _INSTALL_WHAT_IS_MISSING]],
+    }
+    return f"#cloud-config\n{json.dumps(configuration, indent=1)}\n"  # JSON is YAML.

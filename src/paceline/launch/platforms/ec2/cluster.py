@@ -12,34 +12,39 @@ from typing import NamedTuple
 from paceline.errors import InputError, PacelineError
 from paceline.launch.hosts import Host, Hostfile
 from paceline.launch.jobs import JobFolder
-from paceline.launch.platforms.ec2 import lease
-from paceline.launch.platforms.ec2.access import USER, InstanceSsh, Keys, cancel_all
-from paceline.launch.platforms.ec2.aws import CLUSTER, FORMAT, NOT_PERMITTED, Aws, AwsError, ClusterTags, Reply
+from paceline.launch.platforms.ec2 import access
+from paceline.launch.platforms.ec2.access import USER, InstanceSsh, Keys, cancel_all, user_data
+from paceline.launch.platforms.ec2.aws import (
+    CLUSTER,
+    FORMAT,
+    INSTANCE,
+    KINDS,
+    NOT_PERMITTED,
+    PLACEMENT_GROUP,
+    SECURITY_GROUP,
+    SPOT_REQUEST,
+    Aws,
+    AwsError,
+    ClusterTags,
+    Kind,
+    Removal,
+    Reply,
+    Resource,
+    find_resources,
+    summarize_resources,
+)
 from paceline.launch.platforms.ec2.creation import (
     START_SECONDS,
     CreateRequests,
     Creation,
+    Plan,
     address_of,
     instances_of,
     ssh_rule,
     why_ended,
 )
 from paceline.launch.platforms.ec2.destination import FetchRecord
-from paceline.launch.platforms.ec2.lease import user_data
 from paceline.launch.platforms.ec2.options import MARGIN, Ec2Options
-from paceline.launch.platforms.ec2.plan import Plan
-from paceline.launch.platforms.ec2.removal import (
-    INSTANCE,
-    KINDS,
-    PLACEMENT_GROUP,
-    SECURITY_GROUP,
-    SPOT_REQUEST,
-    Kind,
-    Removal,
-    Resource,
-    find_resources,
-    summarize_resources,
-)
 from paceline.launch.platforms.ec2.results import Results
 from paceline.text import format_list
 
@@ -115,8 +120,8 @@ def release_cluster(
             keys.delete()
             notify(f"removed {removal.name}")
     except PacelineError as error:
-        were_reached = bool(hosts) and asyncio.run(lease.end(ssh, hosts))
-        when = "now" if were_reached else f"within {lease.LEASE_SECONDS // 60} minutes"
+        were_reached = bool(hosts) and asyncio.run(access.end_leases(ssh, hosts))
+        when = "now" if were_reached else f"within {access.LEASE_SECONDS // 60} minutes"
         problems.append(f"{error} Any instance that still runs stops itself {when}, and then only its disk is billed.")
     if kept:
         notify(
@@ -316,7 +321,7 @@ class Recovery:
     async def _fetch(self) -> list[str]:
         ssh, hosts, file = self._ssh, self._instance_ids, self._keys.record_file
         results = Results(ssh, hosts, self._record, file, self._job, self._notify, self._into)
-        renewing = asyncio.create_task(lease.keep_renewing(ssh, hosts))
+        renewing = asyncio.create_task(access.renew_leases(ssh, hosts))
         try:
             # A host that never answers does not hold up the others, and the fetch then names it.
             await asyncio.gather(*(ssh.wait_for_ssh(host, self._notify) for host in hosts), return_exceptions=True)

@@ -21,7 +21,7 @@ from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2 import access
 from paceline.launch.platforms.ec2.access import CONTAINER_LABEL, START_MARK, InstanceSsh
 from paceline.launch.platforms.ec2.destination import IN_CHECKPOINT, MANIFEST, Destination, FetchRecord, Stamp
-from paceline.launch.transfer import rsync_reason
+from paceline.launch.sync import rsync_reason
 from paceline.text import format_bytes, format_count, format_list
 
 Result = TypeVar("Result")

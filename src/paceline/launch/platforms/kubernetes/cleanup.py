@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from paceline.errors import PacelineError
-from paceline.launch.agent import pod_files, protocol
+from paceline.launch.agent import pod_output, protocol
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError, last_error_line
 from paceline.launch.platforms.kubernetes.manifests import Manifests, in_pod
@@ -134,7 +134,7 @@ class PodFiles:
     def _how_to_copy(self, pods: Iterable[PodConnection]) -> str:
         lines = ["The workers succeeded, so their pods are kept. Copy the files, and then delete the job:"]
         for pod in pods:
-            command = [*self._kubectl.command, "exec", *in_pod(pod.state.name, "pod_files", "pack")]
+            command = [*self._kubectl.command, "exec", *in_pod(pod.state.name, "pack")]
             lines.append(f"  {shlex.join(command)} > {pod.host}.tar")
         return "\n".join([*lines, f"  {self._cleaner.by_hand}"])
 
@@ -169,11 +169,11 @@ class PodFiles:
     async def _download(self, pod: PodConnection) -> int:
         async with self._locks[pod], self._copying:
             with tempfile.TemporaryFile(dir=self._job.path) as archive:
-                await self._kubectl.transfer("exec", *in_pod(pod.state.name, "pod_files", "pack"), stdout=archive)
+                await self._kubectl.transfer("exec", *in_pod(pod.state.name, "pack"), stdout=archive)
                 return await asyncio.to_thread(_extract, archive, self._folder(pod))
 
     async def _restore(self, pod: PodConnection) -> None:
-        arguments = "exec", "--stdin", *in_pod(pod.state.name, "pod_files", "unpack")
+        arguments = "exec", "--stdin", *in_pod(pod.state.name, "unpack")
         try:
             async with self._copying:
                 with tempfile.TemporaryFile(dir=self._job.path) as archive:
@@ -197,7 +197,7 @@ def _extract(file: IO[bytes], folder: Path) -> int:
         if members := archive.getmembers():
             draft = folder.with_suffix(".new")
             shutil.rmtree(draft, ignore_errors=True)
-            pod_files.extract(archive, draft)
+            pod_output.extract(archive, draft)
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)
     return len(members)

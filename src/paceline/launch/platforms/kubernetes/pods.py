@@ -1,22 +1,25 @@
-"""The launcher's view of one pod: the status that Kubernetes reports, and the log of the pod's agent."""
+"""The launcher's view of a job's pods: their agents' logs, and what only Kubernetes can report of them."""
 
 import asyncio
+import json
 import math
 import re
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from paceline.errors import InputError
-from paceline.launch.agent import pod_log, protocol
-from paceline.launch.connection import HostError
+from paceline.errors import InputError, PacelineError
+from paceline.launch.agent import pod_output, protocol
+from paceline.launch.connection import HostError, error_with_status
 from paceline.launch.hosts import Host
 from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError
-from paceline.launch.platforms.kubernetes.manifests import CONTAINER, Object, in_pod
+from paceline.launch.platforms.kubernetes.manifests import CONTAINER, RENDEZVOUS_SECONDS, Manifests, Object, in_pod
 from paceline.runtime.ranks import RankInfo, ServerInfo, read_rank_info
+from paceline.text import format_list
 
 DELETED = "it was deleted"
 
@@ -42,6 +45,15 @@ _FAILURES_BEFORE_WARNING = 5
 _DUMP_SECONDS = 10.0
 _NO_AGENT = re.compile(r".*(No module named '?paceline|executable file.*not found|exec format error).*")
 _IMAGE_FIX = "The image needs python3 with this version of paceline. Build one from paceline's Dockerfile."
+
+PERMANENT_ERROR_SECONDS = 20.0  # Long enough for the kubelet's second try at an image.
+UNREACHABLE_SECONDS = 20.0
+
+_WATCH_SECONDS = 120
+_EVENT_SECONDS = 2.0
+_UNEXPLAINED_WAIT_SECONDS = 15.0  # A wait for which Kubernetes gives no reason is not worth a line until then.
+_TICK_SECONDS = 0.1
+_PENDING_FIX = "Ask for less, make room, or raise --pending-timeout."
 
 
 class Termination(NamedTuple):
@@ -158,7 +170,7 @@ class PodConnection:
 
         Silence alone never marks a pod as lost, because a job can outlive a broken log.
         """
-        overdue = time.monotonic() - self._last_heard - pod_log.HEARTBEAT_SECONDS if self.has_started else math.inf
+        overdue = time.monotonic() - self._last_heard - pod_output.HEARTBEAT_SECONDS if self.has_started else math.inf
         return 0 if self.is_done else min(max(overdue, 0), protocol.AGENT_TIMEOUT_SECONDS)
 
     @property
@@ -218,7 +230,7 @@ class PodConnection:
         arguments = ["logs", self.state.name, f"--container={CONTAINER}", "--follow"]
         if self._last_line:
             arguments.append(f"--since-time={datetime.fromtimestamp(self._last_time - 1, UTC):%FT%TZ}")
-        async with aclosing(self._kubectl.lines(*arguments, timeout_seconds=3 * pod_log.HEARTBEAT_SECONDS)) as lines:
+        async with aclosing(self._kubectl.lines(*arguments, timeout_seconds=3 * pod_output.HEARTBEAT_SECONDS)) as lines:
             async for line in lines:
                 if (message := _decode(line)) and message.get("line", 0) > self._last_line + 1:
                     await self._read_rotated(message["line"])
@@ -226,7 +238,7 @@ class PodConnection:
 
     async def _read_rotated(self, next_line: int) -> None:
         """The node keeps only the end of a log, so the lines that it has dropped come from the agent's own copy."""
-        arguments = "exec", *in_pod(self.state.name, "pod_log", str(self._last_line + 1), str(next_line))
+        arguments = "exec", *in_pod(self.state.name, "lines", str(self._last_line + 1), str(next_line))
         with suppress(KubectlError):  # Then `_take` warns of the gap.
             async with aclosing(self._kubectl.lines(*arguments, timeout_seconds=CALL_SECONDS)) as lines:
                 async for line in lines:
@@ -237,7 +249,7 @@ class PodConnection:
             # Output of Python or of the container runtime.
             self._stray_lines[line.decode(errors="replace").strip()] = None
             return
-        if message["format"] != pod_log.FORMAT:
+        if message["format"] != pod_output.FORMAT:
             raise HostError(self.host, "it has a different version of paceline", _IMAGE_FIX, InputError.status)
         if message["line"] <= self._last_line:
             return
@@ -303,3 +315,159 @@ def _decode(line: bytes) -> protocol.Message | None:
         if line.startswith(b'{"format"'):
             return protocol.decode(line)
     return None
+
+
+class PodWatcher:
+    def __init__(
+        self,
+        kubectl: Kubectl,
+        manifests: Manifests,
+        agents: list[PodConnection],
+        notify: Callable[[str], None],
+        on_disruption: Callable[[str], None],
+    ) -> None:
+        self.is_ending = False
+        """Whether the job is ending, so that the deletion of a pod is expected."""
+        self._kubectl, self._manifests, self._notify = kubectl, manifests, notify
+        self._on_disruption = on_disruption
+        self._agents = {agent.host.name: agent for agent in agents}
+        self._failed_jobs: set[str] = set()
+        self._warnings: dict[str, str] = {}
+        self._notified: set[str] = set()
+
+    async def follow_pods(self) -> None:
+        """Keep each pod's state up to date until cancelled. The order of the changes separates cause from effect."""
+        path = f"{self._kubectl.path('pods')}?labelSelector={self._manifests.selector}"
+        while True:
+            try:
+                listing = await asyncio.to_thread(self._kubectl.read, path)
+                self._catch_up(listing["items"])
+                since = listing["metadata"]["resourceVersion"]
+                watch = f"{path}&watch=true&resourceVersion={since}&timeoutSeconds={_WATCH_SECONDS}"
+                changes = self._kubectl.lines("get", "--raw", watch, timeout_seconds=_WATCH_SECONDS + 10)
+                async with aclosing(changes):
+                    async for change in changes:
+                        if (event := json.loads(change))["type"] != "ERROR":
+                            self._note(event["object"], is_gone=event["type"] == "DELETED")
+            except KubectlError as error:
+                self._notify_once(f"warning: cannot reach the cluster ({error}). The job continues; retrying.")
+                await asyncio.sleep(2)
+
+    async def await_containers(self) -> None:
+        """Return once every pod runs the same image, or raise with the reason why one does not."""
+        await self._await_no_pending()
+        hosts = defaultdict(list)
+        for agent in self._agents.values():
+            if agent.state.image_digest:
+                hosts[agent.state.image_digest].append(agent.host)
+        if len(hosts) > 1 and not (settings := self._manifests.settings).has_digest:
+            found = "; ".join(f"{digest} in {format_list(same, most=3)}" for digest, same in hosts.items())
+            raise InputError(
+                f"the pods have different images for {settings.image} ({found}). "
+                "Launch again, or give --image with a digest, as NAME@sha256:DIGEST."
+            )
+
+    async def await_workers(self) -> None:
+        """Return once every pod's workers have started, or raise with the reason why they have not."""
+        deadline = time.monotonic() + RENDEZVOUS_SECONDS
+        while waiting := [agent for agent in self._agents.values() if not (agent.has_started or agent.is_done)]:
+            blocked = [agent for agent in waiting if agent.obstacle]
+            if blocked and time.monotonic() > deadline:
+                raise PacelineError(
+                    f"{format_list([agent.host for agent in blocked])}: {blocked[0].obstacle}. "
+                    "Check the cluster's DNS, and that its network policies allow all TCP between the job's pods."
+                )
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def watch_nodes(self) -> None:
+        """Raise if a node is lost. Kubernetes would wait five minutes more before it gave up on the pod."""
+        reachable_at = dict.fromkeys(self._agents.values(), time.monotonic())
+        while True:
+            await asyncio.sleep(1)
+            for agent in reachable_at:
+                if not agent.state.is_unreachable or agent.silent_seconds < protocol.AGENT_TIMEOUT_SECONDS:
+                    reachable_at[agent] = time.monotonic()
+                elif time.monotonic() - reachable_at[agent] > UNREACHABLE_SECONDS:
+                    raise PacelineError(
+                        f"{agent.host}: lost this pod (its node has stopped reporting). "
+                        f"See `kubectl describe node {agent.state.node}`."
+                    )
+
+    def _catch_up(self, pods: list[Object]) -> None:
+        # With no order to go by, a pod that failed or was evicted explains those that were only deleted.
+        for pod in sorted(pods, key=lambda pod: PodState(pod).disruption == DELETED):
+            self._note(pod, is_gone=False)
+        names = {pod["metadata"]["name"] for pod in pods}
+        for agent in self._agents.values():
+            if agent.state.name and agent.state.name not in names:
+                self._update(agent, agent.state, is_gone=True)
+
+    def _note(self, pod: Object, is_gone: bool) -> None:
+        agent = self._agents[pod["spec"]["hostname"]]
+        if agent.state.name in ("", pod["metadata"]["name"]):
+            self._update(agent, PodState(pod), is_gone)
+
+    def _update(self, agent: PodConnection, state: PodState, is_gone: bool) -> None:
+        agent.is_gone = is_gone
+        if agent.state.termination:
+            return  # What becomes of it afterwards has no bearing on the job.
+        if state.only_backs_off and agent.state.fix and not state.disruption and not is_gone:
+            return  # The reason that was last given still stands.
+        agent.state = state
+        state.is_deleted |= is_gone
+        if state.disruption and not self.is_ending and _job_of(agent) not in self._failed_jobs:
+            self.is_ending = True
+            where = f" on {state.node}" if state.node else ""
+            fix = "Resume the run, or let --max-restarts do that."
+            self._on_disruption(f"{agent.host}: lost this pod{where} ({state.disruption}). {fix}")
+        if state.termination and state.termination.status:  # Its Job will delete its other pods.
+            self._failed_jobs.add(_job_of(agent))
+
+    async def _await_no_pending(self) -> None:
+        seconds = self._manifests.settings.pending_seconds
+        began = read_events_at = time.monotonic()
+        stuck_since = math.inf
+        while pending := [agent for agent in self._agents.values() if agent.state.is_pending]:
+            now = time.monotonic()
+            if now - read_events_at > _EVENT_SECONDS or now - began > seconds:
+                read_events_at = now
+                await self._read_warnings()
+                for obstacle, hosts in self._obstacles(pending).items():
+                    if ": " in obstacle or now - began > _UNEXPLAINED_WAIT_SECONDS:
+                        self._notify_once(f"waiting for {hosts} ({obstacle})", key=obstacle.partition(":")[0])
+            stuck = [agent for agent in pending if agent.state.fix]
+            stuck_since = min(stuck_since, now) if stuck else math.inf
+            if stuck and (now - stuck_since > PERMANENT_ERROR_SECONDS or now - began > seconds):
+                obstacle, hosts = next(iter(self._obstacles(stuck).items()))
+                raise error_with_status(f"{hosts}: cannot start ({obstacle}). {stuck[0].state.fix}", InputError.status)
+            if now - began > seconds and (obstacles := self._obstacles(pending)):
+                lines = [f"{hosts}: still pending after {seconds:g} s ({why})." for why, hosts in obstacles.items()]
+                raise PacelineError("\n".join(lines) + f" {_PENDING_FIX}")
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _read_warnings(self) -> None:
+        """Only events tell of a volume that does not mount, or of a pod that its Job may not make."""
+        path = f"{self._kubectl.path('events')}?fieldSelector=type=Warning"
+        for event in await asyncio.to_thread(self._kubectl.list_if_allowed, path) or []:
+            if (name := event["involvedObject"].get("name", "")).startswith(self._manifests.name):
+                self._warnings[name] = explain(event)
+
+    def _obstacles(self, agents: list[PodConnection]) -> dict[str, str]:
+        """Each reason for a wait, and the pods that it applies to."""
+        hosts = defaultdict(list)
+        for agent in agents:
+            state = agent.state
+            warning = self._warnings.get(state.name or _job_of(agent))
+            usual = "its container is being created" if state.node else "it has no node" if state.name else "no pod yet"
+            if state.is_pending:
+                hosts[state.obstacle or warning or usual].append(agent.host)
+        return {obstacle: format_list(held, most=3) for obstacle, held in hosts.items()}
+
+    def _notify_once(self, text: str, key: str = "") -> None:
+        if (key or text) not in self._notified:
+            self._notified.add(key or text)
+            self._notify(text)
+
+
+def _job_of(agent: PodConnection) -> str:
+    return agent.host.name.rpartition("-")[0]

@@ -8,24 +8,35 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from paceline.errors import InputError, PacelineError
+from paceline.launch import checks
 from paceline.launch.agent import protocol
 from paceline.launch.agent.network import Endpoint
-from paceline.launch.agent_group import AgentGroup
+from paceline.launch.agent_group import (
+    AgentGroup,
+    choose_endpoints,
+    describe_blocked_pairs,
+    find_blocked_pairs,
+    start_workers,
+)
+from paceline.launch.checks import Problem
 from paceline.launch.connection import AgentConnection
-from paceline.launch.doctor import checks
-from paceline.launch.doctor.checks import Problem
 from paceline.launch.hosts import Host, Hostfile, place
 from paceline.launch.jobs import JobFolder
 from paceline.launch.spec import HostSetup, JobSpec
-from paceline.launch.start import choose_endpoints, describe_blocked_pairs, find_blocked_pairs, start_workers
 from paceline.launch.transport import Transport
 from paceline.plan import cost
 from paceline.runtime.ranks import RankInfo
+from paceline.text import format_bytes, format_count, format_list, format_rate
 
 # These need torch, which the launcher never imports, so they run as separate programs.
 _ALL_REDUCE_PROGRAM = """
@@ -50,6 +61,10 @@ import sys, torchvision.models as models
 options = {"weights_backbone": None} if sys.argv[1] not in models.list_models(models) else {}
 print(sum(parameter.numel() for parameter in models.get_model(sys.argv[1], **options).parameters()))
 """
+
+JSON_FORMAT = 1
+
+_COLOURS = {"error": "red", "warning": "yellow"}
 
 
 @dataclass
@@ -285,3 +300,101 @@ def count_parameters(model: str) -> int:
         reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise InputError(f"--model {model!r}: {reason}. Give a torchvision name, or a parameter count such as 25.6M.")
     return int(result.stdout)
+
+
+def findings_as_json(findings: Findings) -> protocol.Message:
+    remedies = [remedy._asdict() for remedy in findings.remedies]
+    outlook = [{"hosts": hosts, **prediction._asdict()} for hosts, prediction in findings.outlook.items()]
+    return {
+        "format": JSON_FORMAT,
+        "ok": findings.ok,
+        "hosts": [{"host": str(host), **asdict(status)} for host, status in findings.statuses.items()],
+        "problems": [{**problem._asdict(), "hosts": list(map(str, problem.hosts))} for problem in findings.problems],
+        "all_reduce": findings.all_reduce,
+        "prediction": findings.prediction
+        and {**findings.prediction._asdict(), "remedies": remedies, "outlook": outlook},
+    }
+
+
+def show_findings(findings: Findings) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(_table(findings))
+    for problem in findings.problems:
+        heading = f"{problem.severity}: {format_list(problem.hosts)}: {problem.what}"
+        console.print(heading, style=_COLOURS[problem.severity], soft_wrap=True)
+        console.print(f"  fix: {problem.fix}", soft_wrap=True)
+    for line in _conclusions(findings):
+        console.print(line, soft_wrap=True)
+
+
+def _table(findings: Findings) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, leading=1, show_edge=False, pad_edge=False)
+    for heading in "host", "software", "GPUs free", "limits", "network":
+        table.add_column(heading, overflow="fold")
+    for host, status in findings.statuses.items():
+        worst = min((problem.severity for problem in findings.problems if host in problem.hosts), default="ok")
+        role = " (server)" * bool(status.server_slots)
+        name = Text(f"{host}{role}\n{worst if status.reachable else 'unreachable'}", _COLOURS.get(worst, "green"))
+        columns = _software(status), _gpus(status), _limits(status), _network(status)
+        table.add_row(name, *(Text("\n".join(lines)) for lines in columns))
+    return table
+
+
+def _software(status: HostStatus) -> Iterator[str]:
+    if status.versions is not None:
+        yield from (
+            f"{name} {status.versions.get(name, 'missing')}" for name in ("Python", "paceline", "torch", "CUDA")
+        )
+
+
+def _gpus(status: HostStatus) -> Iterator[str]:
+    if status.resources:
+        gpus = status.resources["gpus"]
+        for gpu in gpus:
+            yield gpu["name"] + ("" if gpu["free_bytes"] is None else f" {format_bytes(gpu['free_bytes'])}")
+        yield f"driver {gpus[0]['driver']}" if gpus else "none"
+
+
+def _limits(status: HostStatus) -> Iterator[str]:
+    if status.resources:
+        if status.resources["shm_free_bytes"] is not None:
+            yield f"shm {format_bytes(status.resources['shm_free_bytes'])}"
+        yield f"disk {format_bytes(status.resources['disk_free_bytes'])}"
+        yield f"files {status.resources['open_files']}"
+    for copy in status.data.values():
+        yield "data absent" if copy is None else f"data {copy['digest'][:8]}" + " (sampled)" * copy["sampled"]
+
+
+def _network(status: HostStatus) -> Iterator[str]:
+    if status.address:
+        yield f"{status.interface} {status.address}"
+        yield f"cannot reach {format_list(status.cannot_reach, most=3)}" if status.cannot_reach else "reaches all"
+    if status.bits_per_second is not None and status.round_trip_seconds is not None:
+        yield format_rate(status.bits_per_second) + " SLOW" * status.slow
+        yield f"{1000 * status.round_trip_seconds:.2f} ms round trip"
+
+
+def _conclusions(findings: Findings) -> Iterator[str]:
+    if result := findings.all_reduce:
+        yield (
+            f"all-reduce: correct on {result['hosts']} of {len(findings.statuses)} hosts "
+            f"({format_bytes(result['bytes'])} on {result['device']} in {result['seconds']:.2f} s)"
+            + (f", with a sum on {format_count(result['servers'], 'server')}" if result["servers"] else "")
+        )
+    elif all(problem.check != "all-reduce" for problem in findings.problems):
+        yield "all-reduce: not tried. Fix the errors above first"
+    if prediction := findings.prediction:
+        yield (
+            f"prediction: at best {prediction.scaling:.0%} scaling (DDP {prediction.ddp_scaling:.0%}), "
+            f"{prediction.samples_per_second:,.0f} samples/s, with {prediction.wire_seconds:.2f} s a step on the wire"
+        )
+        for index, remedy in enumerate(findings.remedies):
+            lead = "or else" if index else "the link is the limit; what helps most"
+            yield f"  {lead}: {remedy.advice} ({remedy.samples_per_second:,.0f} samples/s)"
+        if not findings.remedies:
+            yield "  communication is fully hidden behind computation; what helps most: more workers, with -n"
+        if findings.outlook:
+            figures = ", ".join(f"{hosts}: {larger.scaling:.0%}" for hosts, larger in findings.outlook.items())
+            yield f"  predicted for more hosts like the slowest: {figures}"

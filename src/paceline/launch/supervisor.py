@@ -11,19 +11,18 @@ from typing import Any, Protocol
 
 from paceline.errors import PacelineError
 from paceline.launch.agent import protocol
-from paceline.launch.agent_group import error_with_status
-from paceline.launch.connection import HostError, LauncherSuspended
-from paceline.launch.hosts import Host, Placement
-from paceline.launch.jobs import JobFolder
-from paceline.launch.supervise.blame import (
+from paceline.launch.blame import (
     JobFailure,
+    Output,
     StackDump,
     Worker,
     are_working_alone,
     describe_stall,
     find_failure,
 )
-from paceline.launch.supervise.output import Output
+from paceline.launch.connection import HostError, LauncherSuspended, error_with_status
+from paceline.launch.hosts import Host, Placement
+from paceline.launch.jobs import JobFolder
 from paceline.runtime.ranks import RankInfo, ServerInfo, read_rank_info
 from paceline.telemetry import Progress
 from paceline.text import format_list
