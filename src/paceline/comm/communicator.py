@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import socket
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,6 +15,7 @@ from paceline import _torch
 from paceline.comm.executor import SerialExecutor, Work
 from paceline.comm.watchdog import StepWatchdog
 from paceline.errors import PacelineError
+from paceline.runtime.job import identify_machine
 from paceline.server import server_count
 
 Collective = Callable[[Any], object]
@@ -38,9 +38,8 @@ def is_connection_error(error: RuntimeError) -> bool:
 
 def identify_host() -> str:
     """The same for all processes that share a link."""
-    # Cloned machines share a name, and a container with its own network has its own link.
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/net').readlink()}"
+    # A container with its own network has its own link.
+    return f"{identify_machine()} {Path('/proc/self/ns/net').readlink()}"
 
 
 class Channel:

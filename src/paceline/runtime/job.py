@@ -154,7 +154,7 @@ def init(device: torch.device | str | None = None) -> Job:
         _start_default_group(current_rank_info(), device)
     assert dist.group.WORLD is not None
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    peers = _find_peers_on_host(_Peer(_identify_host(), stated_local_rank(rank, world_size), gpus), rank, world_size)
+    peers = _find_peers_on_host(_Peer(identify_machine(), stated_local_rank(rank, world_size), gpus), rank, world_size)
     local_ranks = {
         other: position if peer.local_rank is None else peer.local_rank
         for position, (other, peer) in enumerate(peers.items())
@@ -167,7 +167,8 @@ def init(device: torch.device | str | None = None) -> Job:
     return _joined[1]
 
 
-def _identify_host() -> str:
+def identify_machine() -> str:
+    """The same for all processes that may share GPUs."""
     boot = Path("/proc/sys/kernel/random/boot_id")  # Cloned machines share a name.
     return f"{socket.gethostname()} {boot.read_text() if boot.exists() else ''}"
 

@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from torchvision.models.detection._utils import BoxCoder
 
 from paceline.data.boxes import open_detection_dataset
 from paceline.data.boxes.dataset import Objects
@@ -174,3 +175,10 @@ def test_coco_precision_is_the_published_one(tmp_path):
     evaluated = [(source.objects(n), Detections(t[:, :4], t[:, 4].astype(int), t[:, 5])) for n, t in enumerate(tables)]
     published = [0.503647, 0.696973, 0.571667, 0.593252, 0.557991, 0.489363]
     assert list(coco_precisions(evaluated, 80).values()) == pytest.approx(published, abs=1e-6)
+
+
+def test_boxes_are_decoded_as_torchvision_decodes_them():
+    torch.manual_seed(0)
+    offsets, anchors = 20 * torch.randn(500, 4), torch.rand(500, 2, 2).cumsum(dim=1).flatten(1) * 150
+    expected = BoxCoder((10.0, 10.0, 5.0, 5.0)).decode_single(offsets, anchors)
+    torch.testing.assert_close(network.decode_boxes(offsets, anchors), expected)

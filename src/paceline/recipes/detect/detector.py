@@ -23,7 +23,7 @@ from paceline.data.images import CorruptDataError, EncodedImage, read_image_file
 from paceline.data.loading import Batch, Examples
 from paceline.errors import InputError
 from paceline.files import replacing
-from paceline.recipes.detect.network import CODER, Ssd
+from paceline.recipes.detect.network import Ssd, decode_boxes
 from paceline.recipes.detect.transforms import ValidationImages, whole_view
 from paceline.recipes.task import SKIPPED, MaskCorrupt, Normalizer, PredictOptions, Predictor
 from paceline.recipes.trainer.progress import print_progress
@@ -218,7 +218,7 @@ class Detector(Predictor):
         probabilities, anchors = scores.softmax(dim=1).T[1:].topk(min(_CANDIDATES_PER_CLASS, len(scores)))
         classes, places = (probabilities > _MIN_SCORE).nonzero(as_tuple=True)
         probabilities, anchors = probabilities[classes, places], anchors[classes, places]
-        corners = (CODER.decode_single(offsets[anchors], self.anchors[anchors]) / self.side).clamp_(0, 1)
+        corners = (decode_boxes(offsets[anchors], self.anchors[anchors]) / self.side).clamp_(0, 1)
         kept = batched_nms(corners, probabilities, classes, _NMS_IOU)[:_MAX_DETECTIONS]
         return torch.column_stack([corners, classes, probabilities])[kept].double().cpu()
 

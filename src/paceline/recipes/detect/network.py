@@ -13,7 +13,6 @@ import torch
 import torchvision.models
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, smooth_l1_loss
-from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.ssd import SSDFeatureExtractorVGG, SSDHead
@@ -33,7 +32,8 @@ _FEATURE_LENGTH = 20
 _INITIAL_OBJECT_PROBABILITY = 0.01
 
 NO_BOX = -1
-CODER = BoxCoder(weights=(10.0, 10.0, 5.0, 5.0))
+_SHIFT_WEIGHT, _SIZE_WEIGHT = 10.0, 5.0  # of the four offsets, as published
+_MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps a decoded box finite, as in torchvision
 
 _POSITIVE_IOU = 0.5
 _NEGATIVES_PER_POSITIVE = 3
@@ -218,10 +218,17 @@ def _match(boxes: Tensor, is_real: Tensor, anchor_edges: Tensor, anchor_areas: T
 
 
 def _encode(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """The inverse of `CODER.decode`. Its own `encode` copies the weights to the device, which waits."""
     sides, anchor_sides = boxes[..., 2:] - boxes[..., :2], anchors[..., 2:] - anchors[..., :2]
     shift = (boxes[..., :2] + sides / 2) - (anchors[..., :2] + anchor_sides / 2)
-    return torch.cat([CODER.weights[0] * shift / anchor_sides, CODER.weights[2] * (sides / anchor_sides).log()], dim=-1)
+    return torch.cat([_SHIFT_WEIGHT * shift / anchor_sides, _SIZE_WEIGHT * (sides / anchor_sides).log()], dim=-1)
+
+
+def decode_boxes(offsets: Tensor, anchors: Tensor) -> Tensor:
+    """The inverse of `_encode`."""
+    anchor_sides = anchors[..., 2:] - anchors[..., :2]
+    centres = offsets[..., :2] / _SHIFT_WEIGHT * anchor_sides + (anchors[..., :2] + anchor_sides / 2)
+    sides = (offsets[..., 2:] / _SIZE_WEIGHT).clamp(max=_MAX_LOG_GROWTH).exp() * anchor_sides
+    return torch.cat([centres - sides / 2, centres + sides / 2], dim=-1)
 
 
 def _take(values: Tensor, rows: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from paceline import telemetry
 from paceline.checkpoint import Checkpoints
+from paceline.comm.communicator import is_connection_error
 from paceline.data.loading import Batch, Sample, TrainingOrder, load_batches
 from paceline.errors import DiskError, InputError, PacelineError, PeerLostError
 from paceline.recipes import TrainingOptions, run_folder
@@ -120,11 +121,11 @@ def train(make_task: Callable[[torch.device, list[str] | None], Task], options: 
             f"rank {job.rank} ran out of memory on {job.device}. Pass a smaller --micro-batch-size, with --resume."
         ) from error
     except RuntimeError as error:
-        if isinstance(error, PacelineError) or "gloo/transport" not in str(error):
+        if not is_connection_error(error):
             raise
         # A traceback from each of the other ranks would bury the one line of the rank that failed.
         raise PeerLostError(
-            f"rank {job.rank} lost its connection to the job. Look for another rank's error. Gloo said: {error}"
+            f"rank {job.rank} lost its connection to the job. Look for another rank's error. The error was: {error}"
         ) from error
 
 
