@@ -15,7 +15,7 @@ import torch
 from paceline.data.boxes import open_detection_dataset
 from paceline.data.loading import TrainingOrder, load_batches
 from paceline.recipes.detect.network import Ssd, describe
-from paceline.recipes.detect.transforms import TrainingImages
+from paceline.recipes.detect.transforms import training_examples
 from tests.support.multibox import ours, torchvisions, unpadded
 
 
@@ -50,7 +50,7 @@ def main():
     samples = TrainingOrder(len(source), args.batch_size, 1, seed=0).batches(0, range(args.batches))
     torch.manual_seed(0)
     seconds = {"torchvision": [], "paceline": []}
-    with load_batches(TrainingImages(source, 300), samples, processes=0, device=device) as batches:
+    with load_batches(training_examples(source, 300), samples, processes=0, device=device) as batches:
         for _, boxes, labels in batches:
             outputs = [
                 torch.randn(len(boxes), len(anchors), n, device=device, requires_grad=True) for n in (4, columns)

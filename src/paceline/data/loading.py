@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from paceline.errors import InputError, PacelineError, file_error
 
+Example = tuple[Tensor, ...]
 Batch = list[Tensor]
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
@@ -100,7 +101,7 @@ class Examples(Protocol):
     """
 
     def __len__(self) -> int: ...
-    def __getitem__(self, position: int, /) -> tuple[Tensor, ...]: ...
+    def __getitem__(self, position: int, /) -> Example: ...
 
 
 @contextmanager
@@ -176,12 +177,12 @@ class _BatchLoader(Dataset[Batch | PacelineError]):
         except OSError as error:
             return file_error(f"{error.filename or 'an example'} cannot be read", error, "Check its permissions.")
 
-    def _prepare(self, sample: Sample) -> tuple[Tensor, ...]:
+    def _prepare(self, sample: Sample) -> Example:
         torch.default_generator.manual_seed(sample.seed)
         return self.examples[sample.example]
 
 
-def _stack(examples: list[tuple[Tensor, ...]]) -> Batch:
+def _stack(examples: list[Example]) -> Batch:
     try:
         return [
             default_collate(column) if len({tensor.shape for tensor in column}) == 1 else pad_sequence(column, True)

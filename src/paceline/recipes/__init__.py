@@ -18,6 +18,7 @@ from paceline.flags import flag, flag_name, parse_numbers
 _STORES = ("local", "device", "nccl", "dist_sync", "dist_device_sync", "dist_sync_device", "dist_async")
 _CURVES = ("pow2", "cosine")
 _MAX_BATCH_SIZE = 2**16
+_MAX_SIDE = 4096
 _WARMUP_EPOCHS = 5
 _LARGE_BATCH_RECIPE = {"optimizer": "nag", "lr_step_epochs": "30,60,80"}
 _UNSUPPORTED = {
@@ -40,6 +41,7 @@ class TrainingOptions:
     data_train: Path | None = flag(None, "The training examples.")
     data_val: Path | None = flag(None, "Examples to validate on after each epoch.")
     num_examples: int | None = flag(None, "Checked against the data. With --benchmark, an epoch's length.", 1, 10**8)
+    skip_corrupt: bool = flag(False, "Skip corrupt and missing examples with a warning.", bare=True)
     data_nthreads: int = flag(4, "Processes that load examples for each rank.", 0, 256)
     out: Path = flag(Path("run"), "Where the weights, metrics and checkpoints go.")
     seed: int = flag(0, "Seeds the weights, the order and the augmentation.", 0, 2**32 - 1)
@@ -160,6 +162,15 @@ class TrainingOptions:
             guess = "".join(f" Did you mean {word}?" for word in difflib.get_close_matches(value, choices, 1, 0.75))
             raise InputError(
                 f"{flag_name(name)} {value!r} is unknown. Use one of {', '.join(choices)}.{advice or guess}"
+            )
+
+    def require_image_shape(self, image_shape: Sequence[int]) -> None:
+        shape = ",".join(map(str, image_shape))
+        if len(image_shape) != 3 or not all(1 <= side <= _MAX_SIDE for side in image_shape[1:]):
+            raise InputError(f"--image-shape {shape} must be 3,HEIGHT,WIDTH, with sides from 1 to {_MAX_SIDE}.")
+        if image_shape[0] != 3:
+            raise InputError(
+                f"--image-shape {shape} must start with 3: the networks take RGB, and gray images are converted."
             )
 
     def _check_optimizer(self) -> None:

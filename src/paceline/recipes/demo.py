@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.data.recordio import write_records
 from paceline.data.shapes import SHAPES, SIDE, draw_shapes
-from paceline.errors import InputError, PacelineError, file_error
+from paceline.errors import InputError, PacelineError
 from paceline.files import replacing
 from paceline.launch import fan_out
 from paceline.recipes.run_folder import CHECKPOINTS, METRICS, WEIGHTS, check_writable, contains_run
@@ -53,12 +53,8 @@ def run_demo(out: Path | None) -> int:
 
 
 def _pack_images(folder: Path) -> None:
-    try:
-        folder.mkdir(exist_ok=True)
-        write_records(folder / "train.rec", draw_shapes(_NUM_TRAINING, seed=0))
-        write_records(folder / "val.rec", draw_shapes(_NUM_VALIDATION, seed=1))
-    except OSError as error:
-        raise file_error(f"{folder} cannot be written", error, "Choose another --out.") from error
+    write_records(folder / "train.rec", draw_shapes(_NUM_TRAINING, seed=0))
+    write_records(folder / "val.rec", draw_shapes(_NUM_VALIDATION, seed=1))
     print(f"Drew {_NUM_TRAINING + _NUM_VALIDATION} images ({', '.join(SHAPES)}) and packed them in {folder}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from paceline import telemetry
+from paceline.data.images import CorruptDataError
 from paceline.errors import DiskError, InputError, PacelineError
 from paceline.recipes.classify.task import Classifier
 from paceline.recipes.detect.detector import Detector
@@ -78,6 +79,8 @@ def predict(
     for file in files:
         try:
             yield f"{file}\t{predictor.predict(file, predict_options)}"
+        except CorruptDataError as error:
+            yield InputError(f"{error.reason}. Give the path of {predictor.input_description}.")
         except (DiskError, InputError) as error:
             yield error
 

@@ -14,7 +14,7 @@ from torch.nn.functional import interpolate
 
 from paceline import log
 from paceline.data.images import CorruptDataError, Pixels
-from paceline.data.loading import Batch, Examples, load_batches, validation_batches
+from paceline.data.loading import Batch, Example, Examples, load_batches, validation_batches
 from paceline.errors import DiskError, InputError
 from paceline.recipes import TrainingOptions
 from paceline.runtime.collectives import gather_json
@@ -62,13 +62,18 @@ class Normalizer:
         return values.sub_(self._mean).div_(self._std)
 
 
-class _SkipCorrupt:
-    def __init__(self, examples: Examples, skip_corrupt: bool) -> None:
-        self._examples, self._allowed = examples, skip_corrupt
+class LazyExamples:
+    """`count` examples, each of which `load` makes from its position. Loader processes fork, so it may be a closure."""
+
+    def __init__(self, count: int, load: Callable[[int], Example], skip_corrupt: bool = False) -> None:
+        self._count, self._load, self._allowed = count, load, skip_corrupt
         self._named: set[str] = set()
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return self._count
+
+    def __getitem__(self, position: int) -> Example:
+        return self._load(position)
 
     def _skip(self, error: CorruptDataError) -> None:
         if not self._allowed:
@@ -78,14 +83,14 @@ class _SkipCorrupt:
             log.warning(f"{error.reason}. Skipping it.")
 
 
-class ReplaceCorrupt(_SkipCorrupt):
+class ReplaceCorrupt(LazyExamples):
     """For training. A corrupt example is replaced by one that the sample's seed picks."""
 
-    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+    def __getitem__(self, position: int) -> Example:
         random = Random(torch.initial_seed())  # the sample's seed
         for _ in range(_MAX_REPLACEMENTS):
             try:
-                return self._examples[position]
+                return self._load(position)
             except CorruptDataError as error:
                 self._skip(error)
                 position, last_reason = random.randrange(len(self)), error.reason
@@ -95,16 +100,16 @@ class ReplaceCorrupt(_SkipCorrupt):
         )
 
 
-class MaskCorrupt(_SkipCorrupt):
+class MaskCorrupt(LazyExamples):
     """For validation. A skipped example is `blank`, which the predictor must know and leave out."""
 
-    def __init__(self, examples: Examples, blank: tuple[Tensor, ...], skip_corrupt: bool) -> None:
-        super().__init__(examples, skip_corrupt)
+    def __init__(self, count: int, load: Callable[[int], Example], skip_corrupt: bool, blank: Example) -> None:
+        super().__init__(count, load, skip_corrupt)
         self._blank = blank
 
-    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+    def __getitem__(self, position: int) -> Example:
         try:
-            return self._examples[position]
+            return self._load(position)
         except CorruptDataError as error:
             self._skip(error)
             return self._blank
@@ -125,6 +130,8 @@ class Predictor(Protocol):
 
     facts: dict[str, Any]
     """What it takes to rebuild and feed the model, as JSON values. "task" names the recipe."""
+
+    input_description: str = "an image, such as a JPEG or PNG file"
 
     def set_normalization(self, normalization: dict[str, Any]) -> None:
         """Change some of the facts by which pixels are normalised."""
@@ -190,8 +197,11 @@ class Task(Protocol):
 
     def check_batch_size(self, examples: int) -> None:
         """Refuse a micro-batch that is too small to train on."""
+        return
 
-    def multipliers(self, name: str, parameter: nn.Parameter) -> Multipliers: ...
+    def multipliers(self, name: str, parameter: nn.Parameter) -> Multipliers:
+        """Biases and the scales of normalisation layers do not decay."""
+        return Multipliers(lr=1.0, wd=float(parameter.ndim > 1))
 
     def reset_head(self) -> set[str]:
         """Initialise the weights that depend on the classes for fine-tuning, and return their names."""

@@ -17,7 +17,7 @@ from paceline.data.loading import Sample, load_batches
 from paceline.recipes.detect import network
 from paceline.recipes.detect.detector import Detections, coco_precisions, voc_precisions
 from paceline.recipes.detect.network import Ssd, describe
-from paceline.recipes.detect.transforms import TrainingImages
+from paceline.recipes.detect.transforms import training_examples
 from tests.support import needs
 from tests.support.boxes import write_voc
 from tests.support.multibox import ours, torchvisions, unpadded
@@ -62,7 +62,7 @@ def batch():
     """Offsets, scores, boxes, labels and anchors. One image is empty, and one has a box twice."""
     source = open_detection_dataset(needs.shared("data/bccd/ImageSets/Main/val.txt"))
     samples = [[Sample(n, n) for n in range(8)]]
-    with load_batches(TrainingImages(source, 300), samples, processes=0, device=torch.device("cpu")) as batches:
+    with load_batches(training_examples(source, 300), samples, processes=0, device=torch.device("cpu")) as batches:
         _, boxes, labels = next(batches)
     boxes[1], labels[1] = 0, 0
     boxes[2, :2], labels[2, :2] = torch.tensor([3.0, 3, 5, 6]), torch.tensor([1, 3])
@@ -109,7 +109,7 @@ def test_augmented_boxes_stay_on_their_objects(tmp_path):
         write_voc(tmp_path, {"a": [("dog", 3, 5, 16, 34), ("cat", 25, 9, 38, 20)], "empty": []})
     )
     samples = [[Sample(0, seed) for seed in range(100)], [Sample(1, seed) for seed in range(20)]]
-    with load_batches(TrainingImages(source, 160), samples, processes=0, device=torch.device("cpu")) as batches:
+    with load_batches(training_examples(source, 160), samples, processes=0, device=torch.device("cpu")) as batches:
         full, empty = batches
     assert not empty[2].any()
     widths, orders = [], set()

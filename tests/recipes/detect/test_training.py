@@ -20,7 +20,7 @@ from paceline.recipes.detect import DetectOptions
 from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import describe
 from paceline.recipes.detect.task import Detection
-from paceline.recipes.detect.transforms import TrainingImages
+from paceline.recipes.detect.transforms import training_examples
 from paceline.recipes.trainer.resume import serialize_weights
 from tests.recipes.runs import PACELINE, each, facts, metrics, on_hosts, paceline, run, succeeded, weights
 from tests.support import needs
@@ -56,7 +56,10 @@ def test_three_workers_one_without_boxes_take_the_step_of_one_process_on_the_who
 
     detector = Detector(facts("start"), torch.device("cpu"))
     detector.model.eval().load_state_dict(start := weights("start"))
-    samples, examples = [TrainingOrder(7, 7, 1, seed=0).batch(0, 0)], TrainingImages(open_detection_dataset(split), 64)
+    samples, examples = (
+        [TrainingOrder(7, 7, 1, seed=0).batch(0, 0)],
+        training_examples(open_detection_dataset(split), 64),
+    )
     with load_batches(examples, samples, processes=0, device=torch.device("cpu")) as batches:
         pixels, *targets = next(batches)
     (loss := torchvisions(*detector.run(pixels), unpadded(*targets), detector.anchors).sum()).backward()

@@ -191,6 +191,10 @@ def reduction_for(shrinkage: float) -> int:
     return next((factor for factor in (8, 4, 2) if factor * _OVERSAMPLING <= shrinkage), 1)
 
 
+def open_image(path: str | Path) -> EncodedImage:
+    return EncodedImage(read_image_file(path), str(path))
+
+
 def read_image_file(path: str | Path) -> bytes:
     try:
         status = os.stat(path)  # noqa: PTH116 (making a Path would cost more than the call)
@@ -203,7 +207,7 @@ def read_image_file(path: str | Path) -> bytes:
     except FileNotFoundError as error:
         raise CorruptDataError(f"{path} does not exist") from error
     except OSError as error:
-        # Not a BadImage: skipping files that a failing disk cannot read would silently lose data.
+        # Not a CorruptDataError: skipping files that a failing disk cannot read would silently lose data.
         raise file_error(f"{path} cannot be read", error, "Check the file and its permissions.") from error
 
 

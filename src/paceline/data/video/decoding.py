@@ -75,7 +75,7 @@ def open_video(path: Path) -> Iterator["VideoFile"]:
     except av.FFmpegError as error:
         raise CorruptDataError(f"{path} cannot be decoded as a video: {error.strerror}") from error
     except OSError as error:
-        # Not a BadImage: skipping files that a failing disk cannot read would silently lose data.
+        # Not a CorruptDataError: skipping files that a failing disk cannot read would silently lose data.
         raise file_error(f"{path} cannot be read", error, "Check the file and its permissions.") from error
 
 

@@ -9,7 +9,6 @@ from paceline.errors import InputError
 from paceline.flags import flag, flag_name
 from paceline.recipes import TrainingOptions
 
-MAX_SIDE = 4096
 _INITIALIZERS = ("default", "xavier", "msra", "orthogonal", "normal", "uniform", "one", "zero")
 _LOSS_NAMES = {"ce": "cross-entropy", "nll": "nll-loss", "nll_loss": "nll-loss"}
 
@@ -27,7 +26,6 @@ class ClassifyOptions(TrainingOptions):
     data_train: Path | None = flag(None, "The training images: a .rec file, or a folder of class folders.")
     data_train_idx: Path | None = flag(None, "The index of --data-train, if it is not beside it.")
     data_val_idx: Path | None = flag(None, "The index of --data-val, if it is not beside it.")
-    skip_corrupt: bool = flag(False, "Skip corrupt images with a warning.", bare=True)
 
     network: str = flag("resnet", "A family such as resnet or vgg, or any name in torchvision or timm.")
     num_layers: int | None = flag(None, "The family member's depth.  [default: 50]")
@@ -58,7 +56,8 @@ class ClassifyOptions(TrainingOptions):
             raise InputError(f"--loss {self.loss!r} is unknown. Use ce, nll or ce,nll.")
         if self.data_val_idx and not self.data_val:
             raise InputError("--data-val-idx is the index of --data-val, which is missing. Pass both or neither.")
-        self._check_input()
+        self.require_image_shape(self.image_shape)
+        self._check_normalization()
 
     @property
     def loss_names(self) -> list[str]:
@@ -68,14 +67,7 @@ class ClassifyOptions(TrainingOptions):
     def _losses(self) -> list[str]:
         return self.loss.replace(",", " ").split()
 
-    def _check_input(self) -> None:
-        shape = ",".join(map(str, self.image_shape))
-        if len(self.image_shape) != 3 or not all(1 <= side <= MAX_SIDE for side in self.image_shape[1:]):
-            raise InputError(f"--image-shape {shape} must be 3,HEIGHT,WIDTH, with sides from 1 to {MAX_SIDE}.")
-        if self.image_shape[0] != 3:
-            raise InputError(
-                f"--image-shape {shape} must start with 3: the networks take RGB, and gray images are converted."
-            )
+    def _check_normalization(self) -> None:
         for name in ("rgb_mean", "rgb_std"):
             if (values := getattr(self, name)) is not None and len(values) != 3:
                 raise InputError(f"{flag_name(name)} needs three numbers (red, green, blue), but got {len(values)}.")

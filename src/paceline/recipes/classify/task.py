@@ -3,7 +3,6 @@
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -15,11 +14,12 @@ from torch.nn.functional import cross_entropy
 
 from paceline.data.images.dataset import ImageDataset, open_for_model, open_for_training, open_image_dataset
 from paceline.data.loading import Batch, Examples
+from paceline.data.video.dataset import ClipDataset
 from paceline.errors import InputError
 from paceline.recipes import TrainingOptions
 from paceline.recipes.classify import Augmentation, ClassifyOptions, network
 from paceline.recipes.classify.transforms import centre_fraction, prepare_file, training_examples, validation_examples
-from paceline.recipes.task import SKIPPED, Multipliers, Normalizer, PredictOptions, Predictor, Task
+from paceline.recipes.task import SKIPPED, LazyExamples, Multipliers, Normalizer, PredictOptions, Predictor, Task
 
 _DEFAULT_TOP_K = 5
 
@@ -130,14 +130,16 @@ class Classification(Task):
             self.training_set = training_examples(train, options.image_shape, augmentation, skip_corrupt=skips)
             data = f"{len(train)} images, validating on {len(val or ())}; {augmentation}"
         else:
-            self.training_set = _Noise(options.num_examples or _IMAGENET_IMAGES, options.image_shape, num_classes)
+            self.training_set = noise(
+                options.num_examples or _IMAGENET_IMAGES, (*options.image_shape[1:], 3), num_classes
+            )
             data = "one batch of noise"
         self.validation_set = self.predictor.examples_of(val, skip_corrupt=skips) if val else None
         self.summary = f"Training {facts['network']} for {num_classes} classes on {data}"
         self.metric_names = ["loss", *self.predictor.metrics]
         self.data_facts = {
-            "--data-train": _fingerprint(train),
-            "--data-val": _fingerprint(val),
+            "--data-train": fingerprint(train),
+            "--data-val": fingerprint(val),
             "The augmentation": str(augmentation),
         }
 
@@ -177,10 +179,8 @@ class Classification(Task):
             network.check_input_fits(self.predictor.model, facts["network"], examples, facts["image_shape"])
 
     def multipliers(self, name: str, parameter: nn.Parameter) -> Multipliers:
-        """Biases and the scales of normalisation layers do not decay."""
-        head_rate = self._options.head_lr_mult
-        rate = head_rate if head_rate is not None and name in self._head else 1.0
-        return Multipliers(lr=rate, wd=float(parameter.ndim > 1))
+        usual, head_rate = super().multipliers(name, parameter), self._options.head_lr_mult
+        return usual._replace(lr=head_rate) if head_rate is not None and name in self._head else usual
 
     def reset_head(self) -> set[str]:
         """The head starts near zero, since random scores would outweigh what a few steps can learn."""
@@ -206,17 +206,9 @@ class Classification(Task):
         return {name for name, own in self.predictor.model.state_dict().items() if own.shape != wider[name].shape}
 
 
-@dataclass(frozen=True)
-class _Noise:
-    count: int
-    image_shape: tuple[int, ...]
-    num_classes: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        return torch.randint(256, (*self.image_shape[1:], 3), dtype=torch.uint8), torch.randint(self.num_classes, ())
+def noise(count: int, shape: Sequence[int], num_classes: int) -> Examples:
+    """For --benchmark. `shape` is that of an example's pixels."""
+    return LazyExamples(count, lambda _: (torch.randint(256, shape, dtype=torch.uint8), torch.randint(num_classes, ())))
 
 
 def _open_images(options: ClassifyOptions, names: list[str] | None) -> tuple[ImageDataset | None, ImageDataset | None]:
@@ -240,11 +232,13 @@ def _count_classes(options: ClassifyOptions, train: ImageDataset | None, val: Im
     )
 
 
-def _fingerprint(source: ImageDataset | None) -> str | None:
-    if source is None:
-        return None
+def fingerprint(source: ImageDataset | ClipDataset | None, noun: str = "pictures") -> str | None:
     # Checkpoints store this text and compare it on resuming, so its wording must not change.
-    return f"{len(source)} pictures whose labels have checksum {zlib.crc32(source.classes.tobytes()):08x}"
+    return (
+        f"{len(source)} {noun} whose labels have checksum {zlib.crc32(source.classes.tobytes()):08x}"
+        if source
+        else None
+    )
 
 
 def is_fine_tuning(options: ClassifyOptions, num_images: int) -> bool:

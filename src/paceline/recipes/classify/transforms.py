@@ -7,7 +7,6 @@ of threads.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -18,10 +17,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from paceline.data.images import Box, CorruptDataError, EncodedImage, Pixels, read_image_file, to_rgb
+from paceline.data.images import Box, EncodedImage, Pixels, open_image, to_rgb
 from paceline.data.images.dataset import ImageDataset
-from paceline.data.loading import Examples
-from paceline.errors import InputError
+from paceline.data.loading import Example, Examples
 from paceline.recipes.classify import Augmentation
 from paceline.recipes.task import SKIPPED, MaskCorrupt, ReplaceCorrupt, resize
 
@@ -205,24 +203,33 @@ def training_examples(
     source: ImageDataset, image_shape: Sequence[int], augmentation: Augmentation, *, skip_corrupt: bool
 ) -> Examples:
     """Bytes of shape [height, width, 3], and a class. A skipped image is replaced, as by `ReplaceCorrupt`."""
-    return ReplaceCorrupt(_Training(source, _size(image_shape), augmentation.resolved(image_shape)), skip_corrupt)
+    size, flags = _size(image_shape), augmentation.resolved(image_shape)
+
+    def load(position: int) -> Example:
+        random = Random(torch.initial_seed())  # the sample's seed
+        view = random_view(source.image(position), size, flags, random)
+        pixels = torch.from_numpy(random_colours(view, flags, random))
+        return pixels.flip(1) if flags.random_mirror and random.random() < 0.5 else pixels, _class_of(source, position)
+
+    return ReplaceCorrupt(len(source), load, skip_corrupt)
 
 
 def validation_examples(
     source: ImageDataset, image_shape: Sequence[int], centre_fraction: float, *, skip_corrupt: bool
 ) -> Examples:
     """As for training, but nothing is random, and a skipped image is black and has the class `SKIPPED`."""
+
+    def load(position: int) -> Example:
+        pixels = centre_view(source.image(position), _size(image_shape), centre_fraction)
+        return torch.from_numpy(pixels), _class_of(source, position)
+
     blank = torch.zeros(*image_shape[1:], 3, dtype=torch.uint8), torch.tensor(SKIPPED)
-    return MaskCorrupt(_Validation(source, _size(image_shape), centre_fraction), blank, skip_corrupt)
+    return MaskCorrupt(len(source), load, skip_corrupt, blank)
 
 
 def prepare_file(path: Path, image_shape: Sequence[int], centre_fraction: float) -> Tensor:
     """The bytes that validation would make of this image."""
-    try:
-        image = EncodedImage(read_image_file(path), str(path))
-        return torch.from_numpy(centre_view(image, _size(image_shape), centre_fraction))
-    except CorruptDataError as error:
-        raise InputError(f"{error.reason}. Give the path of an image, such as a JPEG or PNG file.") from error
+    return torch.from_numpy(centre_view(open_image(path), _size(image_shape), centre_fraction))
 
 
 def centre_fraction(augmentation: Augmentation, image_shape: Sequence[int]) -> float:
@@ -231,39 +238,6 @@ def centre_fraction(augmentation: Augmentation, image_shape: Sequence[int]) -> f
     flags = augmentation.resolved(image_shape)
     crops = flags.random_crop or flags.max_crop_size > 0
     return 224 / 256 if flags.random_resized_crop or (crops and not flags.pad_size) else 1.0
-
-
-@dataclass(frozen=True)
-class _Training:
-    source: ImageDataset
-    size: Size
-    augmentation: Augmentation
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        random = Random(torch.initial_seed())  # the sample's seed
-        return self._augment(self.source.image(position), random), _class_of(self.source, position)
-
-    def _augment(self, image: EncodedImage, random: Random) -> Tensor:
-        view = random_view(image, self.size, self.augmentation, random)
-        pixels = torch.from_numpy(random_colours(view, self.augmentation, random))
-        return pixels.flip(1) if self.augmentation.random_mirror and random.random() < 0.5 else pixels
-
-
-@dataclass(frozen=True)
-class _Validation:
-    source: ImageDataset
-    size: Size
-    fraction: float
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        pixels = centre_view(self.source.image(position), self.size, self.fraction)
-        return torch.from_numpy(pixels), _class_of(self.source, position)
 
 
 def _class_of(source: ImageDataset, position: int) -> Tensor:

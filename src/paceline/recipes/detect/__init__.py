@@ -21,7 +21,6 @@ class DetectOptions(TrainingOptions):
     data_train: Path | None = flag(None, "A VOC split file (ImageSets/Main/train.txt), a COCO .json or a .rec file.")
     data_train_idx: Path | None = flag(None, "The index of a .rec --data-train, if it is not beside it.")
     data_val_idx: Path | None = flag(None, "The index of a .rec --data-val, if it is not beside it.")
-    skip_corrupt: bool = flag(False, "Skip corrupt images with a warning.", bare=True)
     box_orientation: str | None = flag(None, "upright or stored: how boxes were drawn on images with EXIF rotation.")
 
     network: str = flag("resnet", "The backbone: resnet or vgg.")

@@ -19,12 +19,12 @@ from torchvision.ops import batched_nms, box_iou
 
 from paceline.data.boxes import DetectionDataset, open_detection_dataset
 from paceline.data.boxes.dataset import ImageHeader, Objects
-from paceline.data.images import CorruptDataError, EncodedImage, read_image_file, to_rgb
-from paceline.data.loading import Batch, Examples
+from paceline.data.images import EncodedImage, open_image, to_rgb
+from paceline.data.loading import Batch, Example, Examples
 from paceline.errors import InputError
 from paceline.files import replacing
 from paceline.recipes.detect.network import Ssd, decode_boxes
-from paceline.recipes.detect.transforms import ValidationImages, whole_view
+from paceline.recipes.detect.transforms import whole_view
 from paceline.recipes.task import SKIPPED, MaskCorrupt, Normalizer, PredictOptions, Predictor
 from paceline.recipes.trainer.progress import print_progress
 
@@ -93,11 +93,6 @@ def _precision(is_right: NDArray[np.bool_], boxes: int) -> Precision:
     return Precision(float(envelope[is_right].sum() / boxes), float(np.mean(points)))
 
 
-def require_pycocotools() -> None:
-    if find_spec("pycocotools") is None:
-        raise InputError("COCO data is scored by pycocotools. Install it with `pip install 'paceline[detect]'`.")
-
-
 def coco_precisions(images: Evaluated, num_classes: int) -> dict[str, float]:
     """Object sizes that do not occur in the data are omitted."""
     from pycocotools.cocoeval import COCOeval
@@ -153,11 +148,15 @@ class Detector(Predictor):
         return offsets, scores
 
     def examples_of(self, source: DetectionDataset, *, skip_corrupt: bool) -> Examples:
-        if source.is_coco:
-            require_pycocotools()
+        if source.is_coco and find_spec("pycocotools") is None:
+            raise InputError("COCO data is scored by pycocotools. Install it with `pip install 'paceline[detect]'`.")
         self._ground_truth = source
+
+        def load(position: int) -> Example:
+            return whole_view(source.image(position), self.side), torch.tensor(position)
+
         blank = torch.zeros(self.side, self.side, 3, dtype=torch.uint8), torch.tensor(SKIPPED)
-        return MaskCorrupt(ValidationImages(source, self.side), blank, skip_corrupt)
+        return MaskCorrupt(len(source), load, skip_corrupt, blank)
 
     def open_validation(self, path: Path, *, skip_corrupt: bool) -> Examples:
         source = open_detection_dataset(
@@ -191,16 +190,9 @@ class Detector(Predictor):
         return {"map": (area, eleven_point)[which], "map_area": area, "map_11_point": eleven_point} | by_class
 
     def predict(self, path: Path, predict_options: PredictOptions) -> str:
-        try:
-            image = EncodedImage(read_image_file(path), str(path))
-            pixels = torch.from_numpy(whole_view(image, self.side))
-        except CorruptDataError as error:
-            raise InputError(f"{error.reason}. Give the path of an image, such as a JPEG or PNG file.") from error
-        (rows,) = self._detect(pixels[None].to(self._device))
-        found, names = (
-            _scaled(rows[rows[:, 5] >= predict_options.min_score].tolist(), image.size),
-            self.facts["class_names"],
-        )
+        image, names = open_image(path), self.facts["class_names"]
+        (rows,) = self._detect(whole_view(image, self.side)[None].to(self._device))
+        found = _scaled(rows[rows[:, 5] >= predict_options.min_score].tolist(), image.size)
         draw_detections(image, found, names, drawing := self._name_drawing(path, predict_options.folder))
         boxes = found.corners.tolist()
         if self.box_orientation == "stored":

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline import telemetry
 from paceline.data.boxes import DetectionDataset, open_detection_dataset
-from paceline.data.loading import Batch, Examples
+from paceline.data.loading import Batch
 from paceline.errors import InputError
 from paceline.recipes.classify.network import IMAGENET_NORMALIZATION, download
 from paceline.recipes.detect import DetectOptions, network
 from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import NO_BOX, match_anchors, summed_losses
-from paceline.recipes.detect.transforms import Noise, TrainingImages
-from paceline.recipes.task import Multipliers, ReplaceCorrupt, Task
+from paceline.recipes.detect.transforms import noise_example, training_examples
+from paceline.recipes.task import LazyExamples, Task
 
 _VOC_CLASSES, _VOC_IMAGES = 20, 16_551
 
@@ -36,10 +36,11 @@ class Detection(Task):
         self._counting: dist.Work | None = None
 
         if train:
-            self.training_set: Examples = ReplaceCorrupt(TrainingImages(train, options.side), options.skip_corrupt)
+            self.training_set = training_examples(train, options.side, skip_corrupt=options.skip_corrupt)
             data = f"{len(train)} images with {len(train.all_objects.classes)} boxes, validating on {len(val or ())}"
         else:
-            self.training_set = Noise(options.num_examples or _VOC_IMAGES, options.side, len(names))
+            count = options.num_examples or _VOC_IMAGES
+            self.training_set = LazyExamples(count, lambda _: noise_example(options.side, len(names)))
             data = "one batch of noise"
         self.validation_set = self.predictor.examples_of(val, skip_corrupt=options.skip_corrupt) if val else None
         self.summary = (
@@ -68,12 +69,6 @@ class Detection(Task):
         """torchvision's SSD300 on VGG-16 was trained as in Caffe, on pixels that are not scaled."""
         is_whole_vgg_ssd = "backbone.scale_weight" in tensors
         return {"rgb_mean": [0.48235, 0.45882, 0.40784], "rgb_std": [1 / 255] * 3} if is_whole_vgg_ssd else {}
-
-    def check_batch_size(self, examples: int) -> None:
-        """One image is enough: BatchNorm sees no map under 2x2."""
-
-    def multipliers(self, name: str, parameter: nn.Parameter) -> Multipliers:
-        return Multipliers(lr=1.0, wd=float(parameter.ndim > 1))
 
     def reset_head(self) -> set[str]:
         return {name for name in self.predictor.model.state_dict() if name.startswith("head.classification_head.")}

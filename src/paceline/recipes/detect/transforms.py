@@ -3,7 +3,6 @@
 The window is chosen from the boxes alone, so no canvas is drawn at the image's full size.
 """
 
-from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch import Tensor
 
 from paceline.data.boxes import DetectionDataset
 from paceline.data.images import Box, EncodedImage, Pixels
+from paceline.data.loading import Example, Examples
 from paceline.recipes.classify import Augmentation
 from paceline.recipes.classify.transforms import random_colours
-from paceline.recipes.task import resize
+from paceline.recipes.task import ReplaceCorrupt, resize
 
 _BOXES_IN_NOISE = 8
 
@@ -31,21 +31,14 @@ _TRIES = 50
 _MIN_CROP, _MAX_ASPECT = 0.3, 2
 
 
-@dataclass(frozen=True)
-class TrainingImages:
+def training_examples(source: DetectionDataset, side: int, *, skip_corrupt: bool = False) -> Examples:
     """Pixels, boxes in pixels, and labels from 1. A last row of zeros gives every image at least one."""
 
-    source: DetectionDataset
-    side: int
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor, Tensor]:
-        objects = self.source.objects(position)
-        boxes = (objects.corners[~objects.crowd] / np.tile(self.source.sizes[position], 2)).clip(0, 1)
-        pixels, moved, shown = random_view(self.source.image(position), boxes, self.side, torch.initial_seed())
-        corners = (moved * self.side).astype(np.float32)
+    def load(position: int) -> Example:
+        objects = source.objects(position)
+        boxes = (objects.corners[~objects.crowd] / np.tile(source.sizes[position], 2)).clip(0, 1)
+        pixels, moved, shown = random_view(source.image(position), boxes, side, torch.initial_seed())
+        corners = (moved * side).astype(np.float32)
         shown &= (corners[:, 2:] > corners[:, :2]).all(axis=1)  # rounding can take a sliver's last area
         return (
             torch.from_numpy(pixels),
@@ -53,37 +46,13 @@ class TrainingImages:
             torch.from_numpy(np.pad(objects.classes[~objects.crowd][shown] + 1, (0, 1))),
         )
 
-
-@dataclass(frozen=True)
-class ValidationImages:
-    """Pixels, and the image's position."""
-
-    source: DetectionDataset
-    side: int
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(whole_view(self.source.image(position), self.side)), torch.tensor(position)
+    return ReplaceCorrupt(len(source), load, skip_corrupt)
 
 
-@dataclass(frozen=True)
-class Noise:
-    count: int
-    side: int
-    num_classes: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor, Tensor]:
-        corners, sides = torch.rand(2, _BOXES_IN_NOISE, 2) * (self.side / 2 - 1) + 1
-        return (
-            torch.randint(256, (self.side, self.side, 3), dtype=torch.uint8),
-            torch.cat([corners, corners + sides], dim=1),
-            torch.randint(self.num_classes, (_BOXES_IN_NOISE,)) + 1,
-        )
+def noise_example(side: int, num_classes: int) -> Example:
+    corners, sides = torch.rand(2, _BOXES_IN_NOISE, 2) * (side / 2 - 1) + 1
+    pixels = torch.randint(256, (side, side, 3), dtype=torch.uint8)
+    return pixels, torch.cat([corners, corners + sides], dim=1), torch.randint(num_classes, (_BOXES_IN_NOISE,)) + 1
 
 
 def random_view(
@@ -99,8 +68,8 @@ def random_view(
     return pixels, moved, _are_centred_in(window[None], boxes)[0]
 
 
-def whole_view(image: EncodedImage, side: int) -> Pixels:
-    return resize(image.crop(Box(0, 0, *image.size), (side, side)), (side, side))
+def whole_view(image: EncodedImage, side: int) -> Tensor:
+    return torch.from_numpy(resize(image.crop(Box(0, 0, *image.size), (side, side)), (side, side)))
 
 
 def _random_canvas(random: np.random.Generator) -> Fractions:

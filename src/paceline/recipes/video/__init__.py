@@ -8,7 +8,6 @@ from typing import ClassVar
 from paceline.errors import InputError
 from paceline.flags import flag
 from paceline.recipes import TrainingOptions
-from paceline.recipes.classify import MAX_SIDE
 
 _RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
@@ -34,7 +33,6 @@ class VideoOptions(TrainingOptions):
     default_batch_size: ClassVar[int] = 8
 
     data_train: Path | None = flag(None, "The training clips: a list, or a folder of class folders.")
-    skip_corrupt: bool = flag(False, "Skip corrupt and missing clips with a warning.", bare=True)
     num_segments: int = flag(8, "A clip is cut into this many parts, each of which gives a frame.", 1, 256)
     random_mirror: bool | None = flag(None, "Flip half of the clips.  [default: 1 if class names show no direction]")
 
@@ -65,10 +63,7 @@ class VideoOptions(TrainingOptions):
                 "--partial-bn 1 would freeze BatchNorm layers that have learned nothing yet. "
                 "Add --pretrained or --weights, or omit it."
             )
-        channels, *sides = self.image_shape or (0,)
-        if channels != 3 or len(sides) != 2 or not all(1 <= side <= MAX_SIDE for side in sides):
-            shape = ",".join(map(str, self.image_shape))
-            raise InputError(f"--image-shape {shape} must be 3,HEIGHT,WIDTH, with sides from 1 to {MAX_SIDE}.")
+        self.require_image_shape(self.image_shape)
 
     @property
     def resnet(self) -> str:

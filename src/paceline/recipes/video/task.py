@@ -1,7 +1,6 @@
 """Video classification as a task for the training loop. The network sees one frame from each segment of a clip."""
 
-import zlib
-from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -11,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.data.images import Box, CorruptDataError, Pixels
-from paceline.data.loading import Batch, Examples
+from paceline.data.images import Box, Pixels
+from paceline.data.loading import Batch, Example, Examples
 from paceline.data.video import Frame, open_clip
 from paceline.data.video.dataset import ClipDataset, open_clip_dataset, require_same_numbers
 from paceline.errors import InputError
 from paceline.recipes.classify import network
-from paceline.recipes.classify.task import ClassifierBase
+from paceline.recipes.classify.task import ClassifierBase, fingerprint, noise
 from paceline.recipes.task import SKIPPED, MaskCorrupt, Multipliers, PredictOptions, ReplaceCorrupt, Task, resize
 from paceline.recipes.video import VideoOptions, reason_not_to_mirror
 from paceline.recipes.video.tsm import TSM
@@ -76,9 +75,9 @@ class FrameSampler(NamedTuple):
         place, mirrored = (random.random(), random.random()), random.random() < 0.5 and may_mirror
         return self._view(path, Window(random.choice(_TRAINING_SCALES), place, mirrored), random)
 
-    def blank(self) -> Tensor:
-        width, height = self.size
-        return torch.zeros(self.num_segments, height, width, 3, dtype=torch.uint8)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.num_segments, *self.size[::-1], 3
 
     def _view(self, path: Path, window: Window, random: Random | None) -> Tensor:
         with open_clip(path) as clip:
@@ -88,6 +87,7 @@ class FrameSampler(NamedTuple):
 
 class ClipClassifier(ClassifierBase):
     model: TSM
+    input_description = "a video file, or of a folder of frames"
 
     def __init__(self, facts: dict[str, Any], device: torch.device) -> None:
         super().__init__(TSM(facts["network"], **facts["arguments"]), facts, device)
@@ -105,31 +105,19 @@ class ClipClassifier(ClassifierBase):
                 f"{clips.source} has the label {largest}, but the model's {self.num_classes} classes count from 0. "
                 "Correct the label, or train with a larger --num-classes."
             )
-        return MaskCorrupt(
-            _CentreViews(clips, self.sampler), (self.sampler.blank(), torch.tensor(SKIPPED)), skip_corrupt
-        )
+
+        def load(position: int) -> Example:
+            return self.sampler.centre_view(clips.path(position)), torch.tensor(clips.classes[position])
+
+        blank = torch.zeros(self.sampler.shape, dtype=torch.uint8), torch.tensor(SKIPPED)
+        return MaskCorrupt(len(clips), load, skip_corrupt, blank)
 
     def open_validation(self, path: Path, *, skip_corrupt: bool) -> Examples:
         clips = open_clip_dataset(path, skip_missing=skip_corrupt, class_names=self.facts["class_names"])
         return self.examples_of(clips, skip_corrupt=skip_corrupt)
 
     def predict(self, path: Path, predict_options: PredictOptions) -> str:
-        try:
-            return self.top_classes(self.sampler.centre_view(path))
-        except CorruptDataError as error:
-            raise InputError(f"{error.reason}. Give the path of a video file, or of a folder of frames.") from error
-
-
-@dataclass(frozen=True)
-class _CentreViews:
-    clips: ClipDataset
-    sampler: FrameSampler
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        return self.sampler.centre_view(self.clips.path(position)), torch.tensor(self.clips.classes[position])
+        return self.top_classes(self.sampler.centre_view(path))
 
 
 class VideoClassification(Task):
@@ -159,10 +147,12 @@ class VideoClassification(Task):
             if options.random_mirror is None and (reason := reason_not_to_mirror(train.class_names)):
                 may_mirror = False
                 self.notes = [f"{reason}, so no clip is flipped. Pass --random-mirror 1 if a flip changes no class."]
-            self.training_set: Examples = ReplaceCorrupt(_RandomViews(train, sampler, may_mirror), skips)
+            self.training_set: Examples = ReplaceCorrupt(
+                len(train), partial(_augmented, train, sampler, may_mirror), skips
+            )
             data = f"{len(train)} clips, validating on {len(val or ())}"
         else:
-            self.training_set = _Noise(options.num_examples or _UCF101_CLIPS, sampler, num_classes)
+            self.training_set = noise(options.num_examples or _UCF101_CLIPS, sampler.shape, num_classes)
             data = "one batch of noise"
         self.validation_set = self.predictor.examples_of(val, skip_corrupt=skips) if val else None
         self.summary = (
@@ -170,7 +160,7 @@ class VideoClassification(Task):
             f"{data}; {options.num_segments} segments; {'partial' if options.freezes_batch_norms else 'full'} BatchNorm"
         )
         self.metric_names = ["loss", *self.predictor.metrics]
-        self.data_facts = {"--data-train": _fingerprint(train), "--data-val": _fingerprint(val)}
+        self.data_facts = {"--data-train": fingerprint(train, "clips"), "--data-val": fingerprint(val, "clips")}
 
     def load_pretrained(self) -> str:
         origin, _, weights = network.download(
@@ -191,8 +181,7 @@ class VideoClassification(Task):
             network.check_input_fits(self.predictor.model, self._options.resnet, 1, self._options.image_shape)
 
     def multipliers(self, name: str, parameter: nn.Parameter) -> Multipliers:
-        """The head learns faster than the rest, and BatchNorm does not decay."""
-        return _HEAD.get(name, Multipliers(lr=1.0, wd=float(parameter.ndim > 1)))
+        return _HEAD.get(name, super().multipliers(name, parameter))
 
     def reset_head(self) -> set[str]:
         return set(_HEAD)  # it starts tiny in any case
@@ -201,32 +190,10 @@ class VideoClassification(Task):
         return {name: values.mean() for name, values in self.predictor.measure(batch).items()}
 
 
-@dataclass(frozen=True)
-class _RandomViews:
-    clips: ClipDataset
-    sampler: FrameSampler
-    may_mirror: bool
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        random = Random(torch.initial_seed())  # the sample's seed
-        pixels = self.sampler.random_view(self.clips.path(position), random, may_mirror=self.may_mirror)
-        return pixels, torch.tensor(self.clips.classes[position])
-
-
-@dataclass(frozen=True)
-class _Noise:
-    count: int
-    sampler: FrameSampler
-    num_classes: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        return self.sampler.blank().random_(), torch.randint(self.num_classes, ())
+def _augmented(clips: ClipDataset, sampler: FrameSampler, may_mirror: bool, position: int) -> Example:
+    random = Random(torch.initial_seed())  # the sample's seed
+    pixels = sampler.random_view(clips.path(position), random, may_mirror=may_mirror)
+    return pixels, torch.tensor(clips.classes[position])
 
 
 def _open_clips(options: VideoOptions, names: list[str] | None) -> tuple[ClipDataset | None, ClipDataset | None]:
@@ -254,9 +221,3 @@ def _count_classes(options: VideoOptions, train: ClipDataset | None, val: ClipDa
     if (options.num_classes or found) < 2:
         raise InputError(f"{train.source} has only one class, but classification needs at least two.")
     return options.num_classes or found
-
-
-def _fingerprint(clips: ClipDataset | None) -> str | None:
-    if clips is None:
-        return None
-    return f"{len(clips)} clips whose labels have checksum {zlib.crc32(clips.classes.tobytes()):08x}"
