@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writing files so that they appear whole or not at all, and errors that name the file."""
 
 import os
 import secrets
@@ -35,6 +35,27 @@ def replacing(*paths: Path, fix: str | None = None) -> Iterator[list[BinaryIO]]:
                 draft.unlink()
 
 
+@contextmanager
+def writing(path: Path, fix: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise writing_error(path, error, fix) from error
+
+
 def writing_error(path: Path, error: OSError, fix: str | None = None) -> PacelineError:
     fix = fix or "Check the folder, its permissions and its free space."
     return file_error(f"{path} cannot be written", error, fix, when_full=fix)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise file_error(f"{path} cannot be read", error, "Check the path and its permissions.") from error
+
+
+def write_atomically(path: Path, content: bytes, fix: str | None = None) -> None:
+    with replacing(path, fix=fix) as (file,):
+        file.write(content)

@@ -4,6 +4,9 @@ A command's results, such as a table or an epoch's accuracy, go to stdout instea
 """
 
 import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("paceline")
 
@@ -19,6 +22,17 @@ def warning(message: str) -> None:
 
 def error(message: str) -> None:
     logger.error("paceline: %s", message)
+
+
+@contextmanager
+def warning_after(seconds: float, message: str) -> Iterator[None]:
+    """Warns if the block has not ended by then."""
+    timer = threading.Timer(seconds, warning, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Warner:

@@ -74,8 +74,8 @@ class Schedule(ABC):
         if not holds:
             raise InputError(f"{type(self).__name__}: `{name}` must be {wanted}, but got {getattr(self, name)!r}.")
 
-    def _require_numbers(self, *names: str) -> None:
-        for name in names:
+    def _require_numbers(self) -> None:
+        for name in (field.name for field in fields(self) if field.type in ("int", "float")):
             self._require(_is_non_negative(getattr(self, name)), name, "a finite non-negative number")
 
     def _freeze_steps(self, name: str) -> None:
@@ -104,7 +104,7 @@ class _WarmupSchedule(Schedule):
     def _after_warmup(self, num_update: int) -> float: ...
 
     def _check_warmup(self) -> None:
-        self._require_numbers("base_lr", "warmup_steps", "warmup_begin_lr")
+        self._require_numbers()
         self._require(self.warmup_mode in ("linear", "constant"), "warmup_mode", "'linear' or 'constant'")
 
     def _progress(self, num_update: int, max_update: int) -> float:
@@ -125,7 +125,6 @@ class FactorScheduler(_WarmupSchedule):
 
     def __post_init__(self) -> None:
         self._check_warmup()
-        self._require_numbers("step", "factor", "stop_factor_lr")
         self._require(self.step >= 1, "step", "at least 1")
         self._require(self.factor <= 1, "factor", "at most 1")
 
@@ -147,7 +146,6 @@ class MultiFactorScheduler(_WarmupSchedule):
 
     def __post_init__(self) -> None:
         self._check_warmup()
-        self._require_numbers("factor")
         self._freeze_steps("step")
         self._require(all(early < late for early, late in pairwise(self.step)), "step", "an increasing list")
         self._require(self.factor <= 1, "factor", "at most 1")
@@ -170,7 +168,6 @@ class PolyScheduler(_WarmupSchedule):
 
     def __post_init__(self) -> None:
         self._check_warmup()
-        self._require_numbers("max_update", "pwr", "final_lr")
         self._require(self.max_update >= 1, "max_update", "at least 1")
 
     def _after_warmup(self, num_update: int) -> float:
@@ -191,7 +188,6 @@ class CosineScheduler(_WarmupSchedule):
 
     def __post_init__(self) -> None:
         self._check_warmup()
-        self._require_numbers("max_update", "final_lr")
         self._require(self.max_update >= 1, "max_update", "at least 1")
 
     def _after_warmup(self, num_update: int) -> float:
@@ -218,8 +214,7 @@ class LRScheduler(Schedule):
     def __post_init__(self) -> None:
         modes = ("constant", "step", "linear", "poly", "cosine")
         self._require(self.mode in modes, "mode", f"one of {', '.join(modes)}")
-        self._require_numbers("base_lr", "target_lr", "power", "step_factor")
-        self._require_numbers("niters", "nepochs", "iters_per_epoch", "offset")
+        self._require_numbers()
         for name in ("step_iter", "step_epoch"):
             if getattr(self, name) is not None:
                 self._freeze_steps(name)

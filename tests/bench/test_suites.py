@@ -11,7 +11,7 @@ from paceline.bench.jobs import list_jobs
 from paceline.bench.suite import parse_suite, read_suite
 from paceline.bench.trials import read_metrics
 from paceline.bench.worker import trace_layers
-from paceline.kpi import open_baseline
+from paceline.kpi import Baseline
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 MATRIX = "[models]\nresnet18 = {}\n[shapes]\ntwo = { workers = 2 }\n"
@@ -77,7 +77,7 @@ def test_only_shapes_with_hosts_of_their_own_may_run_at_once(tmp_path, monkeypat
 def test_the_shipped_suites_and_baselines_open(path):
     suite = read_suite(path)
     assert list_jobs(suite, [])
-    baseline = open_baseline(BENCHMARKS / "baselines" / path.stem)
+    baseline = Baseline(BENCHMARKS / "baselines" / path.stem)
     assert all(len(baseline.runs_of(name)[0]) in (1, suite.repeats) for name in baseline.files)
 
 

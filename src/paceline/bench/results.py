@@ -15,15 +15,15 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from paceline.errors import InputError, file_error
-from paceline.files import replacing
+from paceline.errors import InputError
+from paceline.files import reading, replacing
 from paceline.text import read_small_text
 
 FORMAT = 1
@@ -48,6 +48,8 @@ _COLUMNS = {
     "memory_bytes": ("MB held", 1e6, 0),
     "accuracy": ("accuracy", 1, 3),
 }
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _Frozen(BaseModel):
@@ -122,16 +124,21 @@ def is_run(folder: Path) -> bool:
 
 
 def read_run(folder: Path) -> Run:
-    path = folder / RESULTS
+    return read_versioned(
+        folder / RESULTS, Run, FORMAT, ", or was not written by `paceline bench`. Run the suite again"
+    )
+
+
+def read_versioned(path: Path, model: type[_Model], version: int, if_damaged: str) -> _Model:
+    """Reads a JSON file that has its version under "format". `if_damaged` continues the sentence that says so."""
+    with reading(path):
+        content = path.read_bytes()
     try:
-        fields = json.loads(path.read_bytes())
-        if (found := fields["format"]) == FORMAT:
-            return Run.model_validate(fields)
-    except OSError as error:
-        raise file_error(f"cannot read {path}", error, "Name a folder that `paceline bench` wrote.") from error
+        if (found := (fields := json.loads(content))["format"]) == version:
+            return model.model_validate(fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or was not written by `paceline bench`. Run the suite again.") from error
-    raise InputError(f"{path} has format {found}, but this version reads format {FORMAT}. Upgrade paceline.")
+        raise InputError(f"{path} is damaged{if_damaged}.") from error
+    raise InputError(f"{path} has format {found}, but this version reads format {version}. Upgrade paceline.")
 
 
 def write_run(folder: Path, run: Run) -> None:

@@ -29,7 +29,7 @@ from paceline.bench.trials import (
     rows_of_trials,
 )
 from paceline.errors import InputError, PacelineError, file_error
-from paceline.files import replacing
+from paceline.files import replacing, write_atomically
 from paceline.text import read_small_text
 
 _LOGS, _EARLIER = "logs", "earlier"
@@ -52,8 +52,7 @@ class ResultsFolder:
             self._archive_earlier_run()
             results.write_run(path, self.run)
         self.suite: Suite = parse_suite(text, suite_path)
-        with replacing(path / FILE_NAME) as (copy,):
-            copy.write(text.encode())
+        write_atomically(path / FILE_NAME, text.encode())
 
     def open_log(self, job: JobConfig) -> Path:
         log_path = self.path / _LOGS / f"{escape(job.shape)}.{job.link}.log"

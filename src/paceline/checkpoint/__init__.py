@@ -142,14 +142,10 @@ class Checkpoints:
         warning = (
             f"rank {dist.get_rank()} has waited {_WARN_AFTER_SECONDS:g} s in {verb}(), which every rank must call."
         )
-        reminder = threading.Timer(_WARN_AFTER_SECONDS, log.warning, [warning])
-        reminder.start()
-        try:
+        with log.warning_after(_WARN_AFTER_SECONDS, warning):
             self._group = self._group or CheckpointGroup()
             call = f"{verb}({', '.join([f'step={step}', *stateful])})"
             self._group.require_same({"the checkpoint call": call}, "Make the same call on every rank.")
-        finally:
-            reminder.cancel()
         return self._group
 
     def _write(
@@ -185,8 +181,10 @@ def _collect_rank_state(stateful: Mapping[str, Any], states: Mapping[str, Any]) 
     """The state that differs between ranks. `states` holds each object's `state_dict()` on this rank."""
     return {
         "loaders": {name: states[name] for name, item in stateful.items() if isinstance(item, DataLoader)},
-        "exchange": {name: engine.exchange_state(item) for name, item in stateful.items() if _is_module(item)},
-        "things": {name: item.rank_state_dict() for name, item in stateful.items() if _has_rank_state(item)},
+        "exchange": {
+            name: engine.exchange_state(item) for name, item in stateful.items() if isinstance(item, nn.Module)
+        },
+        "things": {name: item.rank_state_dict() for name, item in stateful.items() if hasattr(item, "rank_state_dict")},
         "random": {
             "python": random.getstate(),
             "numpy": np.random.get_state(legacy=False),
@@ -200,9 +198,9 @@ def _load_rank_state(stateful: Mapping[str, Any], state: dict[str, Any], *, same
     """Load this rank's `state`, or rank 0's if the workers have changed. Return whether residuals were dropped."""
     dropped = False
     for name, item in stateful.items():
-        if name in state["exchange"] and _is_module(item):
+        if name in state["exchange"] and isinstance(item, nn.Module):
             dropped |= engine.load_exchange_state(item, state["exchange"][name], same_workers=same_workers)
-        if name in state["things"] and _has_rank_state(item):
+        if name in state["things"] and hasattr(item, "rank_state_dict"):
             item.load_rank_state_dict(state["things"][name], same_workers=same_workers)
     return dropped
 
@@ -225,14 +223,6 @@ def _load_random_states(state: dict[str, Any]) -> None:
     torch.set_rng_state(generators["torch"])
     if generators["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(generators["cuda"])
-
-
-def _is_module(item: object) -> bool:
-    return isinstance(item, nn.Module)
-
-
-def _has_rank_state(item: object) -> bool:
-    return hasattr(item, "rank_state_dict")
 
 
 sitehook.declare_communication_code(__path__[0])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from unicodedata import category, normalize
 
+from paceline import log
 from paceline.errors import InputError
 from paceline.text import format_list
 
@@ -79,6 +80,10 @@ class ClassNames:
         if pairs := format_list(self._similar_names()):
             sentences.append(f"names that differ in punctuation alone are still two classes: {pairs}")
         return "; ".join(sentences) or None
+
+    def warn_of_merges(self, source: object) -> None:
+        if merges := self.describe_merges():
+            log.warning(f"in {source}, {merges}.")
 
     def _similar_names(self) -> list[str]:
         firsts: dict[str, str] = {}

@@ -2,12 +2,14 @@
 
 import os
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 from unicodedata import normalize
 
 from paceline.errors import InputError, file_error
+from paceline.files import reading
 
 # What archivers and NAS boxes leave beside the data. Names that start with a dot are left out too.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
@@ -53,12 +55,34 @@ def walk(root: Path, extensions: Collection[str], on_hidden: OnHidden = None) ->
             yield folder, files
 
 
+class Tally:
+    """Counts what a reader leaves out or changes, by kind, and remembers where each kind was first seen."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.firsts: dict[str, Path | str] = {}
+
+    def add(self, kind: str, origin: Path | str, count: int = 1) -> None:
+        if count:
+            self.counts[kind] += count
+            self.firsts.setdefault(kind, origin)
+
+    def add_files(self, kind: str, folder: Path, names: list[str]) -> None:
+        if names:
+            self.add(kind, folder / names[0], len(names))
+
+    def describe(self, first: str) -> str:
+        return "; ".join(f"{kind}: {count} ({first} {self.firsts[kind]})" for kind, count in self.counts.items())
+
+
 class PathList:
     """Paths in two flat buffers, which forked processes share. Merely reading a list of strings would copy it."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: Iterable[str] = ()) -> None:
         self._text = bytearray()
         self._bounds = array("q", [0])
+        for path in paths:
+            self.append(path)
 
     def append(self, path: str) -> None:
         self._text += os.fsencode(path)
@@ -76,17 +100,14 @@ def read_lines(path: Path, max_characters: int, fix: str) -> Iterator[tuple[int,
 
     Bytes that are not UTF-8 become surrogate escapes, since a path may hold any bytes.
     """
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(max_characters + 1), ""), start=1):
-                line = line.removesuffix("\n")
-                if "\0" in line:
-                    raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8. {fix}")
-                if len(line) > max_characters:
-                    raise InputError(f"{path}, line {number} is past the limit of {max_characters:,} characters. {fix}")
-                yield number, line
-    except OSError as error:
-        raise file_error(f"{path} cannot be read", error, "Check the path and its permissions.") from error
+    with reading(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(max_characters + 1), ""), start=1):
+            line = line.removesuffix("\n")
+            if "\0" in line:
+                raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8. {fix}")
+            if len(line) > max_characters:
+                raise InputError(f"{path}, line {number} is past the limit of {max_characters:,} characters. {fix}")
+            yield number, line
 
 
 class FileFinder:

@@ -15,7 +15,7 @@ from paceline.bench import results
 from paceline.bench.results import format_table
 from paceline.bench.suite import FILE_NAME, read_suite
 from paceline.errors import InputError, PacelineError, file_error
-from paceline.files import replacing
+from paceline.files import replacing, write_atomically
 from paceline.kpi.comparison import FALSE_ALARM_RATE, Comparison, compare, find_rule, invalid_reason, matches
 from paceline.text import format_count, format_list
 
@@ -40,11 +40,15 @@ class History(BaseModel):
     runs: list[AcceptedRun] = []
 
 
-@dataclass(frozen=True)
 class Baseline:
-    folder: Path
-    files: dict[str, Path]
-    history: History
+    """The folder need not exist yet. A PaddlePaddle task keeps its baseline in a subfolder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / _PADDLE_BASELINE if (folder / _PADDLE_BASELINE).is_dir() else folder
+        self.files, self.history = results.find_kpis(self.folder), History()
+        if (path := self.folder / HISTORY).exists():
+            fix = ". Restore it, or delete it to treat the samples as one run"
+            self.history = results.read_versioned(path, History, FORMAT, fix)
 
     def runs_of(self, name: str) -> list[list[float]]:
         """The KPI's samples, grouped by run. A file that was edited by hand counts as one run."""
@@ -65,20 +69,22 @@ class Baseline:
         return [accepted_run for accepted_run in accepted_runs if accepted_run.samples]
 
     def write_history(self, runs: list[AcceptedRun]) -> None:
-        with replacing(self.folder / HISTORY) as (file,):
-            file.write(History(runs=runs).model_dump_json(indent=1).encode() + b"\n")
+        write_atomically(self.folder / HISTORY, History(runs=runs).model_dump_json(indent=1).encode() + b"\n")
 
     def _counts(self, name: str) -> list[int]:
         return [accepted_run.samples[name] for accepted_run in self.history.runs if name in accepted_run.samples]
 
 
-@dataclass(frozen=True)
 class CandidateRun:
     """The run that is checked. `record` is None unless `paceline bench` wrote the folder."""
 
-    folder: Path
-    files: dict[str, Path]
-    record: results.Run | None
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise InputError(
+                f"{folder} is not a folder. Give the --out of `paceline bench`, or a folder of *{results.KPI_SUFFIX}."
+            )
+        self.folder, self.files = folder, results.find_kpis(folder)
+        self.record = results.read_run(folder) if results.is_run(folder) else None
 
     @property
     def accepted_run(self) -> AcceptedRun:
@@ -114,33 +120,6 @@ class CandidateRun:
         return {name: f"written at {_format_time(at)}, {why}" for name, at in written.items() if at < limit}
 
 
-def open_candidate(folder: Path) -> CandidateRun:
-    if not folder.is_dir():
-        raise InputError(
-            f"{folder} is not a folder. Give the --out of `paceline bench`, or a folder of *{results.KPI_SUFFIX}."
-        )
-    return CandidateRun(folder, results.find_kpis(folder), results.read_run(folder) if results.is_run(folder) else None)
-
-
-def open_baseline(folder: Path) -> Baseline:
-    """The folder need not exist yet. A PaddlePaddle task keeps its baseline in a subfolder."""
-    if (folder / _PADDLE_BASELINE).is_dir():
-        folder /= _PADDLE_BASELINE
-    path, history = folder / HISTORY, History()
-    if path.exists():
-        try:
-            fields = json.loads(path.read_bytes())
-            if (found := fields["format"]) == FORMAT:
-                history = History.model_validate(fields)
-        except OSError as error:
-            raise file_error(f"{path} cannot be read", error, "Check its permissions.") from error
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{path} is damaged. Restore it, or delete it to treat the samples as one run.") from error
-        if found != FORMAT:
-            raise InputError(f"{path} has format {found}, but this version reads format {FORMAT}. Upgrade paceline.")
-    return Baseline(folder, results.find_kpis(folder), history)
-
-
 def _modified_time(path: Path) -> float:
     return (path.stat() if path.exists() else path.lstat()).st_mtime
 
@@ -173,15 +152,14 @@ class GateResult:
         yield f"{ending}: {failing} of {format_count(len(self.comparisons), 'KPI')} fail ({tally})."
 
     def write_csv(self, path: Path) -> None:
-        with replacing(path) as (file,):
-            file.write(results.as_csv([Comparison._fields, *self.comparisons]))
+        write_atomically(path, results.as_csv([Comparison._fields, *self.comparisons]))
 
 
 class Gate:
     def __init__(self, run: Path, baseline: Path, suite: Path | None, max_age_hours: float | None) -> None:
         if max_age_hours is not None and not max_age_hours > 0:
             raise InputError(f"--max-age must be a positive number of hours or inf, but got {max_age_hours:g}.")
-        self._run, self._baseline = open_candidate(run), open_baseline(baseline)
+        self._run, self._baseline = CandidateRun(run), Baseline(baseline)
         copies = (folder / FILE_NAME for folder in (run, self._baseline.folder))
         self._suite = suite or next(filter(Path.exists, copies), None)
         self._patterns = read_suite(self._suite).kpis if self._suite else {}
@@ -234,9 +212,7 @@ class Gate:
             )
         baseline.write_history([*baseline.history_of(kept), accepted_run])
         if self._suite:
-            text = self._suite.read_bytes()
-            with replacing(baseline.folder / FILE_NAME) as (copy,):
-                copy.write(text)
+            write_atomically(baseline.folder / FILE_NAME, self._suite.read_bytes())
         yield f"{'Added' if add else 'Wrote'} {format_count(len(samples), 'KPI')} to {baseline.folder}"
         if absent := [path.name for name, path in baseline.files.items() if name not in samples]:
             yield f"warning: the run lacks {format_list(absent)}. Delete those from the baseline, or checks will fail."

@@ -34,6 +34,7 @@ _BACKLOG_PAUSE_SECONDS = 5.0
 
 _store_numbers = itertools.count()
 Result = TypeVar("Result")
+OnReply = Callable[[Header, list[zmq.Frame]], None]
 
 
 class SliceRange(NamedTuple):
@@ -82,7 +83,7 @@ class SliceRequest(NamedTuple):
     server: int
     header: Header
     payloads: Sequence[Payload]
-    on_reply: Callable[[Header, list[zmq.Frame]], None]
+    on_reply: OnReply
 
 
 @dataclass(eq=False)
@@ -156,13 +157,7 @@ class KeyQueue:
     def _may_start(self, operation: _Operation) -> bool:
         return not any(operation.writes or running.reads for running in self._running)
 
-    def _on_reply(
-        self,
-        operation: _Operation,
-        on_reply: Callable[[Header, list[zmq.Frame]], None],
-        header: Header,
-        frames: list[zmq.Frame],
-    ) -> None:
+    def _on_reply(self, operation: _Operation, on_reply: OnReply, header: Header, frames: list[zmq.Frame]) -> None:
         with self._lock:
             if self._error:  # The caller has seen the error, and may be reusing its tensors.
                 return
@@ -268,7 +263,7 @@ class RemoteStorage:
                 header = {"op": "rows", "priority": priority, "after": queue.pushes, "width": columns}
                 on_reply = partial(self._receive, key, as_bytes(found[low:high, column : column + columns]))
                 wanted = as_bytes(rows[low:high] - first_row)
-                requests.append(SliceRequest(span.server, self._header(span, header), [wanted], on_reply))
+                requests.append(self._request(span, header, [wanted], on_reply))
         future = queue.add(requests, writes=False, reads=True)
         return [self._pending(future, key, lambda: deliver(found.view(len(rows), *shape[1:])))]
 
@@ -282,9 +277,7 @@ class RemoteStorage:
         for key in config:
             _, slices, queue, _ = self._find(key)
             header = {"op": "save", "after": queue.pushes, "with_value": with_values, "optimizer": config[key]}
-            requests = [
-                SliceRequest(span.server, self._header(span, header), (), partial(keep, key, span)) for span in slices
-            ]
+            requests = [self._request(span, header, (), partial(keep, key, span)) for span in slices]
             futures[key] = queue.add(requests, writes=False, reads=True)
         saved_values = {}
         for key, future in futures.items():
@@ -319,14 +312,16 @@ class RemoteStorage:
             raise InputError(f"rank {self.rank} has initialized key {key!r}, but rank 0 has not. Call init there too.")
         return self._keys[key]
 
-    def _header(self, span: SliceRange, header: Header) -> Header:
-        return header | {"store": self._number, "slice": span.number}
+    def _request(
+        self, span: SliceRange, header: Header, payloads: Sequence[Payload], on_reply: OnReply
+    ) -> SliceRequest:
+        return SliceRequest(span.server, header | {"store": self._number, "slice": span.number}, payloads, on_reply)
 
     def _write(self, key: Key, header: Header, tensors: list[Tensor]) -> None:
         _, slices, queue, _ = self._find(key)
         cut = [_split(tensor, slices) for tensor in tensors]
         requests = [
-            SliceRequest(span.server, self._header(span, header), [parts[index] for parts in cut], lambda *_: None)
+            self._request(span, header, [parts[index] for parts in cut], lambda *_: None)
             for index, span in enumerate(slices)
         ]
         queue.add(requests, writes=True, reads=False)
@@ -340,7 +335,7 @@ class RemoteStorage:
         memory, requests = as_bytes(target), []
         for span, payload in zip(slices, payloads, strict=True):
             on_reply = partial(self._receive, key, memory[span.start * dtype.itemsize : span.stop * dtype.itemsize])
-            requests.append(SliceRequest(span.server, self._header(span, header), payload, on_reply))
+            requests.append(self._request(span, header, payload, on_reply))
 
         def fill_others() -> None:
             for out in outs:

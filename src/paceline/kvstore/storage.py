@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.errors import InputError, file_error
-from paceline.files import replacing
+from paceline.files import write_atomically
 from paceline.kvstore.arguments import Key, TensorSpec
 from paceline.server.mxnet_2bit import Quantized
 from paceline.server.optimizers import StoredValue
@@ -185,8 +185,7 @@ def write_state(path: Path, state: Mapping[str, Any]) -> None:
     """Write a safetensors file atomically. Several workers may write the same file at the same time."""
     tensors = {f"{key}/{name}": t for key, saved in state["keys"].items() for name, t in saved["tensors"].items()}
     outline = {key: saved | {"tensors": list(saved["tensors"])} for key, saved in state["keys"].items()}
-    with replacing(path) as (file,):
-        file.write(safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps({**state, "keys": outline})}))
+    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps({**state, "keys": outline})}))
 
 
 def read_state(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from paceline.data.recordio import write_records
 from paceline.data.shapes import SHAPES, SIDE, draw_shapes
 from paceline.errors import InputError, PacelineError
-from paceline.files import replacing
+from paceline.files import write_atomically
 from paceline.launch import fan_out
 from paceline.recipes.run_folder import CHECKPOINTS, METRICS, WEIGHTS, check_writable, contains_run
 
@@ -45,8 +45,7 @@ def run_demo(out: Path | None) -> int:
         status = fan_out([sys.executable, "-m", "paceline", *training], 2)
     finally:
         # With this the next demo can tell its own run, even an interrupted one, from a user's.
-        with replacing(digest_file) as (file,):
-            file.write(_run_digest(out).encode())
+        write_atomically(digest_file, _run_digest(out).encode())
     if status == 0:
         _check_accuracy(out)
     return status

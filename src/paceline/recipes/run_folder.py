@@ -2,18 +2,16 @@
 
 import fcntl
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from paceline import recording
 from paceline.errors import InputError, file_error
-from paceline.files import replacing, writing_error
+from paceline.files import write_atomically, writing
 
 METRICS, WEIGHTS, CHECKPOINTS, TENSORBOARD = "metrics.jsonl", "model.safetensors", "checkpoints", "tensorboard"
 _GITIGNORE = ".gitignore"
-_WHEN_FULL = "Make room, then pass --resume."
+WHEN_FULL = "Make room, then pass --resume."
 
 
 def check_writable(flag: str, folder: Path) -> None:
@@ -30,7 +28,7 @@ def hide_from_git(out: Path) -> None:
     # Names, and not "*", since --out may hold the user's own files too.
     names = (_GITIGNORE, METRICS, WEIGHTS, CHECKPOINTS, TENSORBOARD, recording.FILE_NAME)
     if not (out / _GITIGNORE).exists():
-        write_atomically(out / _GITIGNORE, "".join(f"/{name}\n" for name in names).encode())
+        write_atomically(out / _GITIGNORE, "".join(f"/{name}\n" for name in names).encode(), WHEN_FULL)
 
 
 def contains_run(out: Path) -> bool:
@@ -51,14 +49,14 @@ class MetricsFile:
             self.append(earlier)
 
     def append(self, text: str) -> None:
-        with writing(self._path):
+        with writing(self._path, WHEN_FULL):
             self._file = self._file or self._claim()
             self._file.write(text)
             self._file.flush()
 
     def close(self) -> None:
         if self._file:
-            with writing(self._path):  # Closing tries again to write what a full disk refused.
+            with writing(self._path, WHEN_FULL):  # Closing tries again to write what a full disk refused.
                 self._file.close()
 
     def _claim(self) -> TextIO:
@@ -70,18 +68,3 @@ class MetricsFile:
             raise InputError(f"another job is training in {self._path.parent}. Stop it, or change --out.") from error
         file.truncate(0)
         return file
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all."""
-    with replacing(path, fix=_WHEN_FULL) as (file,):
-        file.write(content)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write into one line that names `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise writing_error(path, error, _WHEN_FULL) from error

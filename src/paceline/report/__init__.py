@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paceline.bench import results
 from paceline.bench.results import Prediction, Row, Run, describe_machines
 from paceline.errors import InputError
-from paceline.files import replacing
+from paceline.files import replacing, write_atomically
 from paceline.recording import RankRecord, all_tracks, perfetto_trace
 from paceline.report.diagnosis import (
     NOTABLE_SHARE,
@@ -47,11 +47,9 @@ def write_report(folder: Path, out: Path, trace: Path | None) -> list[str]:
     if trace is not None and "trace" not in content:
         raise InputError(f"{folder} has no timeline to export. Leave out --trace, and the page will say why.")
     page = _environment().get_template(template).render(content, name=folder.resolve().name)
-    with replacing(out) as (file,):
-        file.write(page.encode(errors="replace"))
+    write_atomically(out, page.encode(errors="replace"))
     if trace is not None:
-        with replacing(trace) as (file,):
-            file.write(content["trace"])
+        write_atomically(trace, content["trace"])
     return [content["diagnosis"].sentence, *content["gaps"]]
 
 

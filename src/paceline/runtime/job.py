@@ -5,10 +5,9 @@ import json
 import os
 import re
 import socket
-import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -216,15 +215,9 @@ def _start_default_group(rank_info: RankInfo, device: torch.device) -> None:
         dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=_collective_timeout())
 
 
-@contextmanager
-def _hint_if_slow(hint: str) -> Iterator[None]:
-    timer = threading.Timer(_HINT_SECONDS, log.warning, [hint])
-    if sitehook.worker_folder() is None:  # Or the launcher says so.
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+def _hint_if_slow(hint: str) -> AbstractContextManager[None]:
+    # Under `paceline launch`, the launcher says so.
+    return nullcontext() if sitehook.worker_folder() else log.warning_after(_HINT_SECONDS, hint)
 
 
 def _collective_timeout() -> timedelta | None:

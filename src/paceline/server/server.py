@@ -118,10 +118,7 @@ class Server:
             "save_residuals": self._sums.save_residuals,
             "load_residuals": self._sums.load_residuals,
             "init": self._stores.init,
-            "push": self._stores.push,
-            "pull": self._stores.read,
-            "rows": self._stores.read,
-            "save": self._stores.read,
+            **dict.fromkeys(("push", "pull", "rows", "save"), self._stores.push_or_read),
             "load": self._stores.load,
             "release": self._stores.release,
         }

@@ -204,15 +204,9 @@ class Stores:
         )
         request.reply()
 
-    def push(self, request: Request) -> None:
+    def push_or_read(self, request: Request) -> None:
         owned = self._find(request)
-        owned.push(request)
-        if self._departed:
-            owned.refuse_if_peer_left(self._departed)
-
-    def read(self, request: Request) -> None:
-        owned = self._find(request)
-        owned.read(request)
+        (owned.push if request.header["op"] == "push" else owned.read)(request)
         if self._departed:
             owned.refuse_if_peer_left(self._departed)
 

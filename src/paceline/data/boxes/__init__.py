@@ -24,8 +24,6 @@ from paceline.data.recordio.lists import CLASS_FILE_LAYOUT, classes_path, read_n
 from paceline.errors import InputError
 from paceline.text import format_list
 
-__all__ = ["DetectionDataset", "open_boxed"]
-
 _KINDS = "Give a VOC split file such as ImageSets/Main/train.txt, a COCO .json or a detection .rec."
 
 _PADDING = -1  # the class of a row that only pads a label

@@ -23,7 +23,7 @@ from paceline.data.boxes.dataset import (
 )
 from paceline.data.class_names import class_key
 from paceline.data.files import FileFinder, PathList
-from paceline.data.images import EncodedImage, read_image_file
+from paceline.data.images import open_image
 from paceline.errors import InputError
 
 _MAX_FILE_BYTES = 4 * 2**30
@@ -52,11 +52,7 @@ def read_coco(path: Path, class_names: Sequence[str] | None, box_orientation: st
             f"{path} is not a COCO file of instances: {cause}. It needs images (id, file_name, width, height), "
             "categories (id, name) and annotations (image_id, category_id, bbox)."
         ) from error
-
-    def read_image(position: int) -> EncodedImage:
-        return EncodedImage(read_image_file(files[position]), files[position])
-
-    return collector.collect(images, read_image, is_coco=True)
+    return collector.collect(images, lambda position: open_image(files[position]), is_coco=True)
 
 
 def _without_mask(entry: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +89,7 @@ def _read_images(
         if by_label_studio and header and size == header.stored_size:
             size, boxes = header.size, [_as_label_studio_showed(box, header) for box in boxes]
         objects = [_read_object(box, categories) for box in boxes if box.get("bbox")]
-        collector.count_anomaly("objects without a box, left out", name, len(boxes) - len(objects))
+        collector.anomalies.add("objects without a box, left out", name, len(boxes) - len(objects))
         images.append(AnnotatedImage(name, header, size, objects))
         files.append(str(file))
     return images, files
@@ -120,7 +116,7 @@ def _class_names(categories: dict[Any, Any], used: set[Any], collector: Annotati
     roots = set(parents.values()) - {"none"}
     for number, entry in categories.items():
         if number not in used and parents[number] == "none" and class_key(str(entry["name"])) in roots:
-            collector.count_anomaly("parent categories without boxes, left out", f"the category {entry['name']!r}")
+            collector.anomalies.add("parent categories without boxes, left out", f"the category {entry['name']!r}")
         else:
             yield str(entry["name"])
 
@@ -166,7 +162,7 @@ def find_images(path: Path, names: Sequence[str], collector: AnnotationCollector
                     f"{path}: {file} could be the image of {owner} or of {name}. Give each file_name as a path from "
                     f"{folder}."
                 )
-            collector.count_anomaly("images found by the end of their path", name)
+            collector.anomalies.add("images found by the end of their path", name)
             files[name] = file
     return [files.get(name) or folder / name for name in names]
 

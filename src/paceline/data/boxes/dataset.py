@@ -7,21 +7,21 @@ import os
 import warnings
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from paceline.data.class_names import ClassNames
-from paceline.data.images import DAMAGED_EXIF, FORMATS, CorruptDataError, EncodedImage
-from paceline.errors import InputError, file_error
+from paceline.data.files import Tally
+from paceline.data.images import FORMATS, CorruptDataError, EncodedImage, read_orientation
+from paceline.errors import InputError
+from paceline.files import reading
 
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom, as distances from the image's top left corner."""
@@ -108,12 +108,10 @@ class DetectionDataset:
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:
-    try:
+    with reading(path):
         if (size_bytes := path.stat().st_size) > limit_bytes:
             raise InputError(f"{path} has {size_bytes:,} bytes, past the limit of {limit_bytes >> 20} MiB. Split it.")
         return path.read_bytes()
-    except OSError as error:
-        raise file_error(f"{path} cannot be read", error, "Check the file and its permissions.") from error
 
 
 class ImageHeader(NamedTuple):
@@ -147,11 +145,8 @@ def read_header(path: Path) -> ImageHeader | None:
     """None if the file is missing or is not an image."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path raises where a name is too long)
         return None
-    try:
-        with path.open("rb") as file:
-            return parse_header(file)
-    except OSError as error:
-        raise file_error(f"{path} cannot be read", error, "Check the file and its permissions.") from error
+    with reading(path), path.open("rb") as file:
+        return parse_header(file)
 
 
 def parse_header(file: BinaryIO) -> ImageHeader | None:
@@ -173,10 +168,7 @@ def _orientation(image: Image.Image, file: BinaryIO) -> int:
         file.seek(max(0, file.seek(0, io.SEEK_END) - _PNG_TAIL_BYTES))
         if any(map(file.read().__contains__, _PNG_METADATA)):
             image.load()
-    with suppress(*DAMAGED_EXIF):
-        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _STEPS:
-            return int(orientation)
-    return 1
+    return read_orientation(image)
 
 
 def _swap(corners: Corners) -> Corners:
@@ -215,18 +207,12 @@ class AnnotationCollector:
         self._path, self._box_orientation = path, box_orientation
         self._classes = ClassNames(known_names)
         self._rows, self._sizes, self._bounds = array("d"), array("d"), array("q", [0])
-        self._counts: Counter[str] = Counter()
-        self._first_origins: dict[str, str] = {}
+        self.anomalies = Tally()
 
     def declare(self, names: Iterable[str]) -> None:
         """Number these classes next, unless the classes are known."""
         for name in () if self._classes.is_fixed else names:
             self._number_of(name, self._path.name)
-
-    def count_anomaly(self, anomaly: str, origin: str, count: int = 1) -> None:
-        if count:
-            self._counts[anomaly] += count
-            self._first_origins.setdefault(anomaly, origin)
 
     def collect(
         self, images: Sequence[AnnotatedImage], read_image: Callable[[int], EncodedImage], *, is_coco: bool = False
@@ -237,8 +223,7 @@ class AnnotationCollector:
         for image in images:
             self._add(image.origin, *self._upright(image, contradiction))
         rows = np.array(self._rows).reshape(-1, 8)
-        counts = [f"{what}: {count} (first in {self._first_origins[what]})" for what, count in self._counts.items()]
-        anomalies = "; ".join(filter(None, [*counts, self._classes.describe_merges()]))
+        anomalies = "; ".join(filter(None, [self.anomalies.describe("first in"), self._classes.describe_merges()]))
         if rows[:, 6].all():
             raise InputError(f"{self._path} has no usable box; {anomalies}. Correct the annotations.")
         objects = Objects(rows[:, :4], rows[:, 4].astype(np.int64), rows[:, 5] > 0, rows[:, 6] > 0, rows[:, 7])
@@ -271,9 +256,9 @@ class AnnotationCollector:
                 "tool ignored EXIF."
             )
         if drawn_on == "upright":
-            self.count_anomaly("images rotated by EXIF, whose boxes were drawn upright", origin)
+            self.anomalies.add("images rotated by EXIF, whose boxes were drawn upright", origin)
             return size, objects
-        self.count_anomaly("images rotated by EXIF, with their boxes", origin)
+        self.anomalies.add("images rotated by EXIF, with their boxes", origin)
         return size, [each._replace(corners=header.to_upright(each.corners, size)) for each in objects]
 
     def _add(self, origin: str, size: Size, objects: Sequence[Object]) -> None:
@@ -285,10 +270,10 @@ class AnnotationCollector:
             if inside := self._clip_to_image(corners, size, origin):
                 left, top, right, bottom = inside
                 self._rows.extend([*inside, number, difficult, crowd, area or (right - left) * (bottom - top)])
-                self.count_anomaly("crowds, neither learned nor scored", origin, crowd)
-                self.count_anomaly("difficult boxes, learned but not scored", origin, difficult)
+                self.anomalies.add("crowds, neither learned nor scored", origin, crowd)
+                self.anomalies.add("difficult boxes, learned but not scored", origin, difficult)
                 kept += 1
-        self.count_anomaly("images without objects", origin, not kept)
+        self.anomalies.add("images without objects", origin, not kept)
         self._sizes.extend(size)
         self._bounds.append(self._bounds[-1] + kept)
 
@@ -305,14 +290,14 @@ class AnnotationCollector:
         if not all(map(math.isfinite, corners)):
             raise InputError(f"{origin} has a box at {corners}, but corners must be finite. Correct or remove it.")
         if right <= left or bottom <= top:
-            self.count_anomaly("empty or inverted boxes, dropped", origin)
+            self.anomalies.add("empty or inverted boxes, dropped", origin)
             return None
         if right <= 0 or bottom <= 0 or left >= width or top >= height:
-            self.count_anomaly("boxes outside their image, dropped", origin)
+            self.anomalies.add("boxes outside their image, dropped", origin)
             return None
         # Tools disagree on whether pixels count from 0 or 1, and the official scores take such boxes as they are.
         slack = 0.002 if size == IN_FRACTIONS else 1
         if max(-left, -top, right - width, bottom - height) <= slack:
             return corners
-        self.count_anomaly("boxes over their image's edge, clipped", origin)
+        self.anomalies.add("boxes over their image's edge, clipped", origin)
         return max(left, 0), max(top, 0), min(right, width), min(bottom, height)

@@ -19,7 +19,7 @@ from paceline.data.boxes.dataset import (
 )
 from paceline.data.class_names import class_key, normalize_name
 from paceline.data.files import PathList, from_disk, list_folder, read_lines, walk
-from paceline.data.images import EXTENSIONS, EncodedImage, read_image_file
+from paceline.data.images import EXTENSIONS, open_image
 from paceline.errors import InputError
 
 _MAX_XML_BYTES = 64 * 2**20
@@ -28,16 +28,7 @@ _ONE_NAME_A_LINE = "Each line must hold one image's name and nothing else."
 _DECLARATION = re.compile(rb"""(\xef\xbb\xbf)?\s*<\?xml[^>]*encoding\s*=\s*["']([-\w.]+)""")
 # As in browsers. Windows calls its Chinese and Japanese text by these names, and adds characters to them.
 _WIDER_ENCODINGS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932"}
-_FLAGS = {
-    "": False,
-    "0": False,
-    "false": False,
-    "no": False,
-    "unspecified": False,
-    "1": True,
-    "true": True,
-    "yes": True,
-}
+_FLAGS = dict.fromkeys(("", "0", "false", "no", "unspecified"), False) | dict.fromkeys(("1", "true", "yes"), True)
 _PRESENCE = re.compile(r"\s+(-1|0|1)$")  # the second column of VOC's lists for one class
 
 
@@ -64,20 +55,20 @@ def read_voc(split: Path, class_names: Sequence[str] | None, box_orientation: st
         xml = xml or xml_folder.find(from_disk(str(image.relative_to(image_folder.path))), place)
         origin = (xml or image).name
         if image in seen:
-            collector.count_anomaly("images listed again, taken once", origin)
+            collector.anomalies.add("images listed again, taken once", origin)
             continue
         seen.add(image)
         size, objects, parts, without_box = read_annotation(xml) if xml else Annotation(None, [], 0, 0)
-        collector.count_anomaly("images with no XML file, taken to have no objects", origin, not xml)
-        collector.count_anomaly("parts of objects, left out", origin, parts)
-        collector.count_anomaly("objects without a box, left out", origin, without_box)
+        collector.anomalies.add("images with no XML file, taken to have no objects", origin, not xml)
+        collector.anomalies.add("parts of objects, left out", origin, parts)
+        collector.anomalies.add("objects without a box, left out", origin, without_box)
         objects = [found._replace(corners=_from_zero(found.corners)) for found in objects]
         images.append(AnnotatedImage(origin, read_header(image), size, objects))
         paths.append(str(image))
     # By name, so that the order of the images does not matter.
     spellings = dict.fromkeys(found.name for image in images for found in image.objects)
     collector.declare(sorted(spellings, key=lambda name: (class_key(name).casefold(), class_key(name))))
-    return collector.collect(images, lambda position: EncodedImage(read_image_file(paths[position]), paths[position]))
+    return collector.collect(images, lambda position: open_image(paths[position]))
 
 
 def read_annotation(path: Path) -> Annotation:

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from paceline import log
-from paceline.data.files import list_folder, walk
+from paceline.data.files import Tally, list_folder, walk
 from paceline.errors import InputError, PacelineError, file_error
 from paceline.text import format_list
 
@@ -50,7 +50,7 @@ Pixels = NDArray[np.uint8]
 """Rows of columns of red, green and blue."""
 
 _SWAPS_AXES = (5, 6, 7, 8)
-DAMAGED_EXIF = (SyntaxError, TypeError, ValueError, struct.error)  # which says nothing about the pixels
+_DAMAGED_EXIF = (SyntaxError, TypeError, ValueError, struct.error)  # which says nothing about the pixels
 _LOST_PIXELS = re.compile("premature end of data segment|bad (Huffman|arithmetic) code|instead of RST")
 # A reduced decode leaves this many pixels for each one wanted, so that the final filter decides the sharpness.
 _OVERSAMPLING = 1.5
@@ -105,7 +105,9 @@ class EncodedImage:
         self._decoded: Image.Image | None = None
         with self._translating_errors():
             self._stored = stored = self._open()
-            self.orientation = _orientation(stored)
+            if stored.format == "PNG":
+                stored.load()
+            self.orientation = read_orientation(stored)
             if stored.format in ("JPEG", "MPO"):
                 self.size = (stored.height, stored.width) if self.orientation in _SWAPS_AXES else stored.size
             else:
@@ -213,17 +215,16 @@ def read_image_file(path: str | Path) -> bytes:
 
 def _upright(stored: Image.Image) -> Image.Image:
     stored.load()
-    with suppress(*DAMAGED_EXIF):
+    with suppress(*_DAMAGED_EXIF):
         ImageOps.exif_transpose(stored, in_place=True)
     return stored
 
 
-def _orientation(stored: Image.Image) -> int:
-    if stored.format == "PNG":
-        stored.load()  # its EXIF data may come after its pixels, whose faults must not pass for that data's
-    with suppress(*DAMAGED_EXIF):
-        orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
-        return int(orientation) if orientation in range(1, 9) else 1
+def read_orientation(image: Image.Image) -> int:
+    """It decodes no pixels, so a PNG whose EXIF data follows them must be loaded first."""
+    with suppress(*_DAMAGED_EXIF):
+        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in range(1, 9):
+            return int(orientation)
     return 1
 
 
@@ -303,8 +304,7 @@ class ImageFinder:
 
     def __init__(self, root: Path, extensions: tuple[str, ...] = ()) -> None:
         self._root, self._extensions = root, extensions
-        self._counts: Counter[str] = Counter()
-        self._first_paths: dict[str, Path] = {}
+        self.skipped = Tally()
 
     def walk(self) -> Iterator[tuple[Path, list[str]]]:
         """Each folder with images, relative to the root, and their names."""
@@ -319,19 +319,13 @@ class ImageFinder:
         for name in list_folder(self._root, ())[1]:
             with suppress(PacelineError):  # such as lost+found
                 for folder, files in walk(self._root / name, self._extensions or ALL_EXTENSIONS):
-                    self.skip("in subfolders, without --recursive", name / folder, files)
-
-    def skip(self, reason: str, folder: Path, names: list[str]) -> None:
-        if names:
-            self._counts[reason] += len(names)
-            self._first_paths.setdefault(reason, folder / names[0])
+                    self.skipped.add_files("in subfolders, without --recursive", name / folder, files)
 
     def describe_skipped(self) -> str:
         """A sentence that counts the skipped files, or an empty string."""
-        reasons = [f"{count} {why} (first: {self._first_paths[why]})" for why, count in self._counts.most_common()]
-        return (
-            f"Left out {self._counts.total()} of the files in {self._root}: {format_list(reasons)}." if reasons else ""
-        )
+        counts, firsts = self.skipped.counts, self.skipped.firsts
+        reasons = [f"{count} {why} (first: {firsts[why]})" for why, count in counts.most_common()]
+        return f"Left out {counts.total()} of the files in {self._root}: {format_list(reasons)}." if reasons else ""
 
     def warn_of_skipped(self) -> None:
         if sentence := self.describe_skipped():
@@ -345,11 +339,13 @@ class ImageFinder:
             elif not lower.endswith(_METADATA_EXTENSIONS):
                 ending = os.path.splitext(lower)[1]  # noqa: PTH122 (making a Path would cost more than the rest)
                 why = "not among --exts" if self._extensions else "not a format that Pillow reads"
-                self.skip(f"ending in {ending}, which is {why}" if ending else "with no extension", folder, [name])
+                self.skipped.add_files(
+                    f"ending in {ending}, which is {why}" if ending else "with no extension", folder, [name]
+                )
         placeholders = [name for name in names if name.lower().endswith(PLACEHOLDER_EXTENSIONS)]
         if self._extensions or not 0 < len(placeholders) < _MAX_PLACEHOLDER_SHARE * len(names):
             return names
-        self.skip("treated as placeholders, as GIFs or icons among other images", folder, placeholders)
+        self.skipped.add_files("treated as placeholders, as GIFs or icons among other images", folder, placeholders)
         return [name for name in names if not name.lower().endswith(PLACEHOLDER_EXTENSIONS)]
 
     def _count_hidden(self, path: Path) -> None:
@@ -358,4 +354,4 @@ class ImageFinder:
             folder, names = path, []
             with suppress(PacelineError):  # such as another user's .Trash
                 names = list_folder(path, ALL_EXTENSIONS)[0]
-        self.skip("hidden by a name that starts with a dot", folder.relative_to(self._root), names)
+        self.skipped.add_files("hidden by a name that starts with a dot", folder.relative_to(self._root), names)

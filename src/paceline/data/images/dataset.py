@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from paceline import log
 from paceline.data.class_names import ClassNames, class_key
 from paceline.data.files import PathList, from_disk, list_folder
-from paceline.data.images import EncodedImage, ImageFinder, read_image_file
+from paceline.data.images import EncodedImage, ImageFinder, open_image
 from paceline.data.recordio import RecordFile
 from paceline.data.recordio.lists import CLASS_FILE_LAYOUT, MAX_CLASSES, classes_path, find_names
 from paceline.errors import InputError
@@ -60,8 +60,7 @@ class _FolderDataset:
         classes = _FolderClasses(known_names)
         fix = "Rename or remove that folder."
         numbers = [classes.of_folder(from_disk(folder), str(root), fix) for folder in counts]
-        if merges := classes.describe_merges():
-            log.warning(f"in {root}, {merges}.")
+        classes.warn_of_merges(root)
         if num_classes is not None and max(numbers) >= num_classes:
             raise InputError(
                 f"{root} has {len(classes.names)} classes, but --num-classes is {num_classes}. "
@@ -74,15 +73,14 @@ class _FolderDataset:
         return len(self._paths)
 
     def image(self, position: int) -> EncodedImage:
-        path = f"{self._root}/{self._paths[position]}"
-        return EncodedImage(read_image_file(path), path)
+        return open_image(f"{self._root}/{self._paths[position]}")
 
     def _add_images(self, root: Path) -> dict[str, int]:
         """Returns the number of images in each folder."""
         finder, counts = ImageFinder(root), {}
         for folder, names in finder.walk():
             if not folder.parts:
-                finder.skip("outside the class folders", folder, names)
+                finder.skipped.add_files("outside the class folders", folder, names)
                 continue
             counts[prefix := str(folder)] = len(names)
             for name in names:

@@ -28,7 +28,7 @@ from paceline.data.class_names import ClassNames, class_key, normalize_name
 from paceline.data.files import list_folder, read_lines
 from paceline.data.images import ImageFinder
 from paceline.errors import InputError
-from paceline.files import replacing, writing_error
+from paceline.files import replacing, write_atomically, writing
 
 _MAX_LIST_LINE_CHARACTERS = 1_000_000  # room for the labels of thousands of boxes
 
@@ -76,8 +76,7 @@ def list_images(root: Path, options: ListOptions) -> tuple[list[Entry], list[str
         fix = "Check the path and --exts" if options.recursive else "Pass --recursive to look in its folders"
         raise InputError(f"{root} has no images. {fix}. {finder.describe_skipped()}".rstrip())
     finder.warn_of_skipped()
-    if merges := classes.describe_merges():
-        log.warning(f"in {root}, {merges}.")
+    classes.warn_of_merges(root)
     if classes.names[0] == "." and len(classes.names) > 1:
         log.warning(f"the images in {root} itself are class 0, as in im2rec.py. Move them if they are not a class.")
     if invalid := [entry.path for entry in entries if any(mark in entry.path for mark in "\t\n\r")]:
@@ -241,15 +240,12 @@ def write_names(records: Path, names: dict[int, str], labels: ArrayLike) -> Path
     if _is_user_written(path := classes_path(records)):
         return None
     if not names:
-        try:
+        with writing(path):
             path.unlink(missing_ok=True)
-        except OSError as error:
-            raise writing_error(path, error) from error
         return None
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows([[_signature(labels)], *names.items()])
-    with replacing(path) as (file,):
-        file.write(text.getvalue().encode(errors="surrogateescape"))
+    write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
     return path
 
 

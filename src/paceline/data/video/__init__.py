@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from paceline.data.files import list_folder
-from paceline.data.images import EXTENSIONS, Box, CorruptDataError, EncodedImage, Pixels, read_image_file
+from paceline.data.images import EXTENSIONS, Box, CorruptDataError, EncodedImage, Pixels, open_image, read_image_file
 
 VIDEO_EXTENSIONS = (
     *(".mp4", ".avi", ".mkv", ".webm", ".mov", ".m4v", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".ogv"),
@@ -99,9 +99,7 @@ class _FrameFolder:
         return len(self._names)
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Frame]:
-        for number in numbers:
-            path = self._folder / self._names[number]
-            yield EncodedImage(read_image_file(path), str(path))
+        return (open_image(self._folder / self._names[number]) for number in numbers)
 
 
 def _by_number(name: str) -> list[str | int]:

@@ -5,7 +5,6 @@ A list has `PATH LABEL` or `FOLDER FRAMES LABEL` on each line. UCF101's lists na
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path, PurePath
@@ -15,7 +14,7 @@ import numpy as np
 
 from paceline import log
 from paceline.data.class_names import ClassNames, class_key
-from paceline.data.files import FileFinder, PathList, from_disk, read_lines, walk
+from paceline.data.files import FileFinder, PathList, Tally, from_disk, read_lines, walk
 from paceline.data.images import EXTENSIONS
 from paceline.data.images.dataset import MAX_CLASSES
 from paceline.data.video import VIDEO_EXTENSIONS, frame_names, is_flow_folder, is_video_name, without_flow
@@ -166,38 +165,32 @@ def _as_integer(text: str) -> int | None:
 def find_in_class_folders(root: Path) -> list[tuple[str, str]]:
     """Each clip's path and class. One line counts the files that belong to no clip."""
     clips: list[tuple[str, str]] = []
-    counts: Counter[str] = Counter()
-    firsts: dict[str, Path] = {}
+    skipped = Tally()
     loose_images: list[str] = []
-
-    def skip(kind: str, folder: Path, files: list[str]) -> None:
-        if files:
-            counts[kind] += len(files)
-            firsts.setdefault(kind, folder / files[0])
 
     def count_hidden(path: Path) -> None:
         if is_video_name(path.name) or os.path.isdir(path):  # noqa: PTH112 (Path raises where it may not look)
-            skip("videos and folders whose names start with a dot", path.parent.relative_to(root), [path.name])
+            skipped.add("videos and folders whose names start with a dot", path.relative_to(root))
 
     for folder, files in walk(root, _ANY_EXTENSION, count_hidden):
         videos = [file for file in files if is_video_name(file)]
         frames = [file for file in files if file.lower().endswith(EXTENSIONS)]
         if not folder.parts:
-            skip("videos and images in no class folder", folder, videos + frames)
+            skipped.add_files("videos and images in no class folder", folder, videos + frames)
             continue
         name, *below = folder.parts
-        skip("files of other kinds", folder, sorted({*files} - {*videos, *frames}))
+        skipped.add_files("files of other kinds", folder, sorted({*files} - {*videos, *frames}))
         if videos:
             clips += [(str(folder / video), from_disk(name)) for video in videos]
-            skip("images beside videos", folder, frames)
+            skipped.add_files("images beside videos", folder, frames)
         elif frames and not below:
             loose_images.append(name)
-            skip("images in no clip's folder", folder, frames)
+            skipped.add_files("images in no clip's folder", folder, frames)
         elif is_flow_folder(Path(*below)):
-            skip("images of optical flow", folder, frames)
+            skipped.add_files("images of optical flow", folder, frames)
         elif frames:
             clips.append((str(folder), from_disk(name)))
-            skip("images of optical flow", folder, sorted({*frames} - {*without_flow(frames)}))
+            skipped.add_files("images of optical flow", folder, sorted({*frames} - {*without_flow(frames)}))
 
     classes = {name for _, name in clips}
     lacking = [name for name in loose_images if from_disk(name) not in classes]
@@ -207,8 +200,7 @@ def find_in_class_folders(root: Path) -> list[tuple[str, str]]:
             f"{reason}. Give a list, or a folder laid out as CLASS/CLIP/FRAME or as CLASS/VIDEO, whose videos end in "
             f"{', '.join(VIDEO_EXTENSIONS)}."
         )
-    if counts:
-        kinds = "; ".join(f"{kind}: {count} (first is {firsts[kind]})" for kind, count in counts.items())
+    if kinds := skipped.describe("first is"):
         log.warning(f"left out of {root} are {kinds}.")
     return clips
 
@@ -219,9 +211,7 @@ class ClipDataset:
     def __init__(
         self, source: Path, root: Path, paths: Iterable[str], classes: list[int], class_names: list[str] | None
     ) -> None:
-        self.source, self._root, self._paths = source, root.absolute(), PathList()
-        for path in paths:
-            self._paths.append(path)
+        self.source, self._root, self._paths = source, root.absolute(), PathList(paths)
         self.classes, self.class_names = np.array(classes, np.int64), class_names
 
     def __len__(self) -> int:
@@ -271,8 +261,7 @@ def _numbers_of_class_folders(clips: ClipDataset) -> dict[str, int]:
 def _named(source: Path, root: Path, clips: list[tuple[str, str]], classes: ClassNames) -> ClipDataset:
     classes.add_sorted(label for _, label in clips)
     numbers = [classes.number(label, f"{source}: {path}", "Rename it, or remove the clip.") for path, label in clips]
-    if merges := classes.describe_merges():
-        log.warning(f"in {source}, {merges}.")
+    classes.warn_of_merges(source)
     return ClipDataset(source, root, (path for path, _ in clips), numbers, classes.names)
 
 

@@ -15,6 +15,7 @@ from paceline.checkpoint import Checkpoints
 from paceline.comm.communicator import is_connection_error
 from paceline.data.loading import Batch, Sample, TrainingOrder, load_batches
 from paceline.errors import DiskError, InputError, PacelineError, PeerLostError
+from paceline.files import write_atomically
 from paceline.recipes import TrainingOptions, run_folder
 from paceline.recipes.task import Task, validate
 from paceline.recipes.trainer import devices
@@ -283,11 +284,12 @@ class _Training:
             return
         if options.model_prefix and (epochs_done % options.save_period == 0 or epochs_done == options.num_epochs):
             path = run_folder.epoch_weights(options.model_prefix, epochs_done)
-            run_folder.write_atomically(path, serialize_weights(self.task.predictor))
+            write_atomically(path, serialize_weights(self.task.predictor), run_folder.WHEN_FULL)
             print_progress(f'Saved checkpoint to "{path}"')
         if epochs_done == options.num_epochs:
-            run_folder.write_atomically(options.out / run_folder.WEIGHTS, serialize_weights(self.task.predictor))
-            print_progress(f"Saved the weights to {options.out / run_folder.WEIGHTS}")
+            path = options.out / run_folder.WEIGHTS
+            write_atomically(path, serialize_weights(self.task.predictor), run_folder.WHEN_FULL)
+            print_progress(f"Saved the weights to {path}")
 
     def _open_feed(self) -> AbstractContextManager[Feed]:
         load = repeat_batch(self._load_first(max(self.shares))) if self.options.benchmark else self.load

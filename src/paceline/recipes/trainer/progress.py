@@ -23,9 +23,10 @@ from torch import Tensor
 from paceline import log, telemetry
 from paceline.comm.executor import DeviceEvent
 from paceline.errors import InputError, PacelineError
+from paceline.files import writing
 from paceline.flags import flag_name
 from paceline.recipes import TrainingOptions
-from paceline.recipes.run_folder import TENSORBOARD, MetricsFile, writing
+from paceline.recipes.run_folder import TENSORBOARD, WHEN_FULL, MetricsFile
 from paceline.recipes.task import Scores, Task
 from paceline.runtime.job import Job
 
@@ -271,7 +272,7 @@ class TensorBoardWriter:
         from tensorboard.compat.proto.event_pb2 import Event  # an optional dependency
 
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
-        with writing(folder):
+        with writing(folder, WHEN_FULL):
             folder.mkdir(exist_ok=True)
             for earlier in folder.glob("events.out.tfevents.*"):
                 earlier.unlink()
@@ -290,7 +291,7 @@ class TensorBoardWriter:
     def _append(self, events: Iterable[Any]) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        with writing(self._path), self._path.open("ab") as file:
+        with writing(self._path, WHEN_FULL), self._path.open("ab") as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
 
