@@ -5,7 +5,6 @@ import math
 import operator
 import os
 import random
-import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext

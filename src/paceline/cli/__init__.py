@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from paceline import __version__
-from paceline.cli import ec2, jobs, pack, performance, training
+from paceline.cli import ec2, jobs, performance, training
 from paceline.errors import PacelineError, file_error
 from paceline.runtime import sitehook
 
@@ -46,7 +46,7 @@ app.command()(jobs.logs)
 app.command()(jobs.stop)
 app.command()(training.serve)
 app.command()(training.demo)
-app.command()(pack.pack)
+_add_lazily("pack", help="Pack each PREFIX*.lst into a .rec file, or with --list make the lists, as im2rec.py does.")
 app.command()(training.evaluate)
 app.command()(training.predict)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(performance.bench)

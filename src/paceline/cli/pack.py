@@ -7,66 +7,48 @@ import sys
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from typer import Argument, Option
 
 from paceline import log
+from paceline.data.recordio.lists import ListOptions, find_lists, list_images, write_lists
+from paceline.data.recordio.packing import Packer, Reencoder
 from paceline.errors import InputError
-from paceline.flags import flag_name
-
-if TYPE_CHECKING:
-    from paceline.data.recordio.lists import ListOptions
-    from paceline.data.recordio.packing import Packer
+from paceline.flags import command, flag_name
 
 _EXTENSION = re.compile(r"\.\w+")
 
 
+@command
 def pack(
     places: Annotated[
         list[str], Argument(metavar="PREFIX ROOT", help="The start of the lists' paths, and the folder of images.")
     ],
+    listing: ListOptions,
+    reencoder: Reencoder,
     make_list: Annotated[bool, Option("--list", help="Write PREFIX.lst, and pack nothing.")] = False,
-    recursive: Annotated[bool, Option("--recursive", help="List subfolders too, each as a class.")] = False,
     exts: Annotated[
         list[str] | None, Option(metavar=".EXT...", help="The extensions to list.  [default: all images]")
     ] = None,
-    chunks: Annotated[int, Option(min=1, help="Cut the list into this many.")] = 1,
-    train_ratio: Annotated[float, Option(help="The share for PREFIX_train.lst; the rest goes to _val.")] = 1.0,
-    test_ratio: Annotated[float, Option(help="The share for PREFIX_test.lst.")] = 0.0,
-    no_shuffle: Annotated[bool, Option("--no-shuffle", help="List in sorted order.")] = False,
     pass_through: Annotated[bool, Option("--pass-through", help="Pack each file's bytes as they are.")] = False,
-    resize: Annotated[int, Option(min=0, max=8192, help="The shorter side; 0 leaves it.")] = 0,
-    center_crop: Annotated[bool, Option("--center-crop", help="Keep the central square.")] = False,
-    quality: Annotated[int, Option(min=0, max=100, help="JPEG quality to 100, or PNG compression to 9.")] = 95,
-    encoding: Annotated[Literal[".jpg", ".png"], Option(case_sensitive=False, help="The packed format.")] = ".jpg",
-    color: Annotated[int, Option(min=-1, max=1, help="1 for RGB, 0 for gray, -1 for each image's own.")] = 1,
     pack_label: Annotated[bool, Option("--pack-label", help="Keep all of a line's labels.")] = False,
     num_thread: Annotated[int | None, Option(min=1, max=256, help="Processes.  [default: one for each core]")] = None,
     skip_corrupt: Annotated[bool, Option("--skip-corrupt", help="Skip missing and corrupt images.")] = False,
 ) -> None:
-    """Pack each PREFIX*.lst into a .rec file, or with --list make the lists. The flags are those of im2rec.py."""
-    from paceline.data.recordio.lists import ListOptions
-    from paceline.data.recordio.packing import Packer, Reencoder
-
     prefix, root, endings = _parse_arguments(places, exts or [])
-    listing = ListOptions(
-        exts=endings,
-        recursive=recursive,
-        chunks=chunks,
-        train_ratio=train_ratio,
-        test_ratio=test_ratio,
-        no_shuffle=no_shuffle,
-    )
-    reencoder = Reencoder(resize=resize, center_crop=center_crop, quality=quality, encoding=encoding, color=color)
     if make_list or pass_through:
         _warn_of_unused(reencoder, "with --list" if make_list else "with --pass-through")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))  # so that partial files are removed
     if make_list:
-        _make_lists(prefix, root, listing)
+        _make_lists(prefix, root, listing, endings)
         return
+    if endings:
+        log.warning("--exts has no effect without --list.")
     _warn_of_unused(listing, "without --list")
     packer = Packer(
         root=root,
@@ -95,10 +77,8 @@ def _parse_arguments(places: list[str], exts: list[str]) -> tuple[Path, Path, tu
     return prefix.resolve() if prefix.name in ("", "..") else prefix, root, endings
 
 
-def _make_lists(prefix: Path, root: Path, options: "ListOptions") -> None:
-    from paceline.data.recordio.lists import list_images, write_lists
-
-    entries, folders = list_images(root, options)
+def _make_lists(prefix: Path, root: Path, options: ListOptions, extensions: tuple[str, ...]) -> None:
+    entries, folders = list_images(root, options, extensions)
     lengths = write_lists(prefix, entries, options)
     if options.recursive:
         for number, folder in enumerate(folders):
@@ -107,12 +87,7 @@ def _make_lists(prefix: Path, root: Path, options: "ListOptions") -> None:
         _print_escaped(f"Listed {length} images in {path}")
 
 
-def _pack_lists(prefix: Path, packer: "Packer") -> None:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-    from paceline.data.recordio.lists import find_lists
-
+def _pack_lists(prefix: Path, packer: Packer) -> None:
     name = TextColumn("{task.description}", markup=False)
     for checked in [packer.check(path) for path in find_lists(prefix)]:
         path, length, class_names = checked

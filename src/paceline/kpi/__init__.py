@@ -1,6 +1,5 @@
 """`paceline kpi`: checks all of a run's KPIs against a baseline, or accepts the run as the baseline."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -14,8 +13,8 @@ from pydantic import AwareDatetime, BaseModel
 from paceline.bench import results
 from paceline.bench.results import format_table
 from paceline.bench.suite import FILE_NAME, read_suite
-from paceline.errors import InputError, PacelineError, file_error
-from paceline.files import replacing, write_atomically
+from paceline.errors import InputError, PacelineError
+from paceline.files import write_atomically
 from paceline.kpi.comparison import FALSE_ALARM_RATE, Comparison, compare, find_rule, invalid_reason, matches
 from paceline.text import format_count, format_list
 

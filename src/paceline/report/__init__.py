@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paceline.bench import results
 from paceline.bench.results import Prediction, Row, Run, describe_machines
 from paceline.errors import InputError
-from paceline.files import replacing, write_atomically
+from paceline.files import write_atomically
 from paceline.recording import RankRecord, all_tracks, perfetto_trace
 from paceline.report.diagnosis import (
     NOTABLE_SHARE,

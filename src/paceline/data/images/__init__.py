@@ -10,7 +10,6 @@ import stat
 import struct
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -223,7 +222,7 @@ def _upright(stored: Image.Image) -> Image.Image:
 def read_orientation(image: Image.Image) -> int:
     """It decodes no pixels, so a PNG whose EXIF data follows them must be loaded first."""
     with suppress(*_DAMAGED_EXIF):
-        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in range(1, 9):
+        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(orientation)
     return 1
 

@@ -29,6 +29,7 @@ from paceline.data.files import list_folder, read_lines
 from paceline.data.images import ImageFinder
 from paceline.errors import InputError
 from paceline.files import replacing, write_atomically, writing
+from paceline.flags import flag, option
 
 _MAX_LIST_LINE_CHARACTERS = 1_000_000  # room for the labels of thousands of boxes
 
@@ -55,19 +56,16 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ListOptions:
-    """Fields are named as their flags."""
-
-    exts: tuple[str, ...] = ()  # all that can be read
-    recursive: bool = False
-    chunks: int = 1
-    train_ratio: float = 1.0
-    test_ratio: float = 0.0
-    no_shuffle: bool = False
+    recursive: bool = flag(False, "List subfolders too, each as a class.", bare=True)
+    chunks: int = flag(1, "Cut the list into this many.", 1)
+    train_ratio: float = option("The share for PREFIX_train.lst; the rest goes to _val.", default=1.0)
+    test_ratio: float = option("The share for PREFIX_test.lst.", default=0.0)
+    no_shuffle: bool = flag(False, "List in sorted order.", bare=True)
 
 
-def list_images(root: Path, options: ListOptions) -> tuple[list[Entry], list[str]]:
+def list_images(root: Path, options: ListOptions, extensions: tuple[str, ...] = ()) -> tuple[list[Entry], list[str]]:
     """The images under `root`, and the folder that each class number stands for."""
-    finder, classes = ImageFinder(root, options.exts), ClassNames()
+    finder, classes = ImageFinder(root, extensions), ClassNames()
     entries: list[Entry] = []
     for folder, names in finder.walk() if options.recursive else finder.walk_root():
         prefix, labels = f"{folder}/".removeprefix("./"), (float(classes.number(str(folder), str(root))),)

@@ -40,6 +40,7 @@ from paceline.data.recordio.lists import (
     write_names,
 )
 from paceline.errors import InputError, PacelineError
+from paceline.flags import flag
 
 _MAX_JPEG_SIDE = 65500
 _MAX_PNG_LEVEL = 9
@@ -50,13 +51,17 @@ _ENTRIES_PER_TASK = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Reencoder:
-    """Resizes and re-encodes an image for packing. Fields are named as their flags."""
+    """Resizes and re-encodes an image for packing."""
 
-    resize: int = 0
-    center_crop: bool = False
-    quality: int = 95
-    encoding: str = ".jpg"
-    color: int = 1
+    resize: int = flag(0, "The shorter side; 0 leaves it.", 0, 8192)
+    center_crop: bool = flag(False, "Keep the central square.", bare=True)
+    quality: int = flag(95, "JPEG quality to 100, or PNG compression to 9.", 0, 100)
+    encoding: str = flag(".jpg", "The packed format: .jpg or .png.")
+    color: int = flag(1, "1 for RGB, 0 for gray, -1 for each image's own.", -1, 1)
+
+    def __post_init__(self) -> None:
+        if self.encoding not in (".jpg", ".png"):
+            raise InputError(f"--encoding must be .jpg or .png, but got {self.encoding!r}.")
 
     def apply(self, image: EncodedImage, *, as_stored: bool = False) -> bytes:
         """The result is upright, and carries no metadata.

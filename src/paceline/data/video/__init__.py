@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from paceline.data.files import list_folder
-from paceline.data.images import EXTENSIONS, Box, CorruptDataError, EncodedImage, Pixels, open_image, read_image_file
+from paceline.data.images import EXTENSIONS, Box, CorruptDataError, Pixels, open_image
 
 VIDEO_EXTENSIONS = (
     *(".mp4", ".avi", ".mkv", ".webm", ".mov", ".m4v", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".ogv"),
