@@ -4,7 +4,6 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
@@ -14,9 +13,9 @@ import typer
 from typer import Argument, Exit, Option
 
 from paceline import log
-from paceline.errors import InputError, PacelineError
-from paceline.flags import command, parse_numbers
-from paceline.recipes import TrainingOptions
+from paceline.errors import PacelineError
+from paceline.flags import command
+from paceline.recipes import EvaluateOptions, PredictOptions, TrainingOptions
 from paceline.recipes.classify import Augmentation, ClassifyOptions
 from paceline.recipes.detect import DetectOptions
 from paceline.recipes.video import VideoOptions
@@ -24,10 +23,6 @@ from paceline.recipes.video import VideoOptions
 app = typer.Typer(help="Train a model, alone or under `paceline launch`.", no_args_is_help=True, rich_markup_mode=None)
 
 Run = Annotated[Path, Argument(metavar="DIR", help="A run's --out folder, or a weights file that it wrote.")]
-Best = Annotated[bool, Option("--best", help="Use the checkpoint that validated best, not the last weights.")]
-Gpus = Annotated[
-    str | None, Option(metavar="N", help="""One GPU's number, or "" for the CPU.  [default: a GPU, if any]""")
-]
 
 
 @app.command(no_args_is_help=True)
@@ -79,67 +74,23 @@ def _fan_out_to_gpus(options: TrainingOptions) -> None:
         raise Exit(fan_out(own_command, options.ranks_per_worker))
 
 
-class Orientation(StrEnum):
-    UPRIGHT = "upright"
-    STORED = "stored"
-
-
-def read_gpus(typed: str | None) -> tuple[int, ...] | None:
-    gpus = None if typed is None else parse_numbers("--gpus", typed, int)
-    if gpus and len(gpus) > 1:
-        raise InputError(f"--gpus must name one GPU, because this command uses one per process, but got {typed}.")
-    return gpus
-
-
-def evaluate(
-    run: Run,
-    data_val: Annotated[Path | None, Option(help="The examples.  [default: the run's own]")] = None,
-    best: Best = False,
-    batch_size: Annotated[int, Option(min=1, max=2**16, help="For each worker.")] = 32,
-    data_nthreads: Annotated[int, Option(min=0, max=256, help="Processes that load examples.")] = 4,
-    skip_corrupt: Annotated[bool, Option("--skip-corrupt", help="Skip corrupt examples with a warning.")] = False,
-    box_orientation: Annotated[
-        Orientation | None, Option(help="How a detector's boxes were drawn on images with EXIF rotation.")
-    ] = None,
-    gpus: Gpus = None,
-) -> None:
+@command
+def evaluate(run: Run, options: EvaluateOptions) -> None:
     """Score a trained model, alone or under `paceline launch`."""
     from paceline.recipes import inference
 
-    inference.evaluate(
-        run,
-        data_val,
-        read_gpus(gpus),
-        best=best,
-        batch_size=batch_size,
-        processes=data_nthreads,
-        skip_corrupt=skip_corrupt,
-        box_orientation=box_orientation,
-    )
+    inference.evaluate(run, options)
 
 
-def predict(
-    run: Run,
-    files: Annotated[list[Path], Argument(metavar="FILE...")],
-    best: Best = False,
-    out: Annotated[Path, Option(metavar="DIR", help="Where a detector's drawings go.")] = Path("predictions"),
-    min_score: Annotated[float, Option(min=0, max=1, help="A detector shows boxes of at least this score.")] = 0.5,
-    box_orientation: Annotated[
-        Orientation, Option(help="The coordinates of a detector's boxes for an image with EXIF rotation.")
-    ] = Orientation.UPRIGHT,
-    gpus: Gpus = None,
-) -> None:
+@command
+def predict(run: Run, files: Annotated[list[Path], Argument(metavar="FILE...")], options: PredictOptions) -> None:
     """Print a trained model's answer for each file."""
     from paceline.recipes import inference
-    from paceline.recipes.task import PredictOptions
 
     if isinstance(sys.stdout, TextIOWrapper):  # a class's name need not fit the locale, nor a file's be valid text
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     status = 0
-    predict_options = PredictOptions(out, min_score)
-    for answer in inference.predict(
-        run, files, predict_options, read_gpus(gpus), best=best, box_orientation=box_orientation
-    ):
+    for answer in inference.predict(run, files, options):
         if isinstance(answer, PacelineError):
             log.error(f"error: {answer}")
             status = answer.status

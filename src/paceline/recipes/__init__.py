@@ -29,8 +29,17 @@ _UNSUPPORTED = {
 }
 
 
+class _Options:
+    def require_choice(self, name: str, choices: Sequence[str], advice: str = "") -> None:
+        if (value := getattr(self, name)) is not None and value not in choices:
+            guess = "".join(f" Did you mean {word}?" for word in difflib.get_close_matches(value, choices, 1, 0.75))
+            raise InputError(
+                f"{flag_name(name)} {value!r} is unknown. Use one of {', '.join(choices)}.{advice or guess}"
+            )
+
+
 @dataclass(frozen=True, kw_only=True)
-class TrainingOptions:
+class TrainingOptions(_Options):
     """A recipe's subclass adds its own flags, and declares again those whose defaults do not suit it."""
 
     # The default rate is in proportion to the batch, and a larger batch than this one warms up.
@@ -157,13 +166,6 @@ class TrainingOptions:
         """For a batch of `scale` times the reference."""
         return _WARMUP_EPOCHS * (scale > 1)
 
-    def require_choice(self, name: str, choices: Sequence[str], advice: str = "") -> None:
-        if (value := getattr(self, name)) is not None and value not in choices:
-            guess = "".join(f" Did you mean {word}?" for word in difflib.get_close_matches(value, choices, 1, 0.75))
-            raise InputError(
-                f"{flag_name(name)} {value!r} is unknown. Use one of {', '.join(choices)}.{advice or guess}"
-            )
-
     def require_image_shape(self, image_shape: Sequence[int]) -> None:
         shape = ",".join(map(str, image_shape))
         if len(image_shape) != 3 or not all(1 <= side <= _MAX_SIDE for side in image_shape[1:]):
@@ -236,3 +238,32 @@ class TrainingOptions:
             raise InputError("--load-epoch needs the --model-prefix of the saved weights. To continue, use --resume.")
         if self.load_epoch and self.load_epoch >= self.num_epochs:
             raise InputError(f"--load-epoch {self.load_epoch} leaves nothing to train. Raise --num-epochs past it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions(_Options):
+    best: bool = flag(False, "Use the checkpoint that validated best, not the last weights.", bare=True)
+    box_orientation: str | None = flag(None, "upright or stored: a detector's boxes on images with EXIF rotation.")
+    gpus: tuple[int, ...] | None = flag(
+        None, """One GPU's number, or "" for the CPU.  [default: a GPU, if any]""", may_be_empty=True
+    )
+
+    def __post_init__(self) -> None:
+        self.require_choice("box_orientation", ("upright", "stored"))
+        if self.gpus and len(self.gpus) > 1:
+            typed = ",".join(map(str, self.gpus))
+            raise InputError(f"--gpus must name one GPU, because this command uses one per process, but got {typed}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(InferenceOptions):
+    data_val: Path | None = flag(None, "The examples.  [default: the run's own]")
+    batch_size: int = flag(32, "For each worker.", 1, _MAX_BATCH_SIZE)
+    data_nthreads: int = flag(4, "Processes that load examples.", 0, 256)
+    skip_corrupt: bool = flag(False, "Skip corrupt examples with a warning.", bare=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(InferenceOptions):
+    out: Path = flag(Path("predictions"), "The folder for a detector's drawings.")
+    min_score: float = flag(0.5, "A detector shows boxes of at least this score.", 0, 1)

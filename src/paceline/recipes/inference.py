@@ -10,10 +10,11 @@ import torch
 from paceline import telemetry
 from paceline.data.images import CorruptDataError
 from paceline.errors import DiskError, InputError, PacelineError
+from paceline.recipes import EvaluateOptions, PredictOptions
 from paceline.recipes.classify.task import Classifier
 from paceline.recipes.detect.detector import Detector
 from paceline.recipes.run_folder import CHECKPOINTS
-from paceline.recipes.task import PredictOptions, Predictor, validate
+from paceline.recipes.task import Predictor, validate
 from paceline.recipes.trainer import devices
 from paceline.recipes.trainer.progress import print_progress
 from paceline.recipes.trainer.resume import Weights, read_progress, read_weights
@@ -27,34 +28,27 @@ _PREDICTORS: dict[str, Callable[[dict[str, Any], torch.device], Predictor]] = {
 }
 
 
-def evaluate(
-    run: Path,
-    data_val: Path | None,
-    gpus: Sequence[int] | None,
-    *,
-    best: bool,
-    batch_size: int,
-    processes: int,
-    skip_corrupt: bool,
-    box_orientation: str | None = None,
-) -> None:
+def evaluate(run: Path, options: EvaluateOptions) -> None:
     """Every rank calls it, but only rank 0's host needs the run."""
-    job = devices.join(gpus)
-    weights = _read(run, best) if job.rank == 0 else None
+    job, data_val = devices.join(options.gpus), options.data_val
+    weights = _read(run, options.best) if job.rank == 0 else None
     own = weights and [weights.facts, *((str(data_val), None) if data_val else _validation_data_of(run))]
     facts, path, own_box_orientation = gather_json(own)[0]
-    predictor = _build(facts, job.device, box_orientation or own_box_orientation)
+    predictor = _PREDICTORS[facts["task"]](facts, job.device)
+    if isinstance(predictor, Detector):
+        predictor.box_orientation = options.box_orientation or own_box_orientation
     if weights:
         predictor.model.load_state_dict(weights.tensors)
         print_progress(f"Evaluating {weights.origin} on {path}")
     broadcast([*predictor.model.parameters(), *predictor.model.buffers()])
-    examples = predictor.open_validation(data_val or Path(path), skip_corrupt=skip_corrupt)
+    examples = predictor.open_validation(data_val or Path(path), skip_corrupt=options.skip_corrupt)
     require_same({"the examples in --data-val": len(examples)})
 
     def should_continue(evaluated: int) -> bool:
         telemetry.report_progress(evaluated * job.world_size, len(examples), 0)
         return True
 
+    batch_size, processes = options.batch_size, options.data_nthreads
     scores = validate(
         job, predictor, examples, batch_size=batch_size, processes=processes, should_continue=should_continue
     )
@@ -62,34 +56,19 @@ def evaluate(
         print_progress(line)
 
 
-def predict(
-    run: Path,
-    files: Sequence[Path],
-    predict_options: PredictOptions,
-    gpus: Sequence[int] | None,
-    *,
-    best: bool,
-    box_orientation: str | None = None,
-) -> Iterator[str | PacelineError]:
+def predict(run: Path, files: Sequence[Path], options: PredictOptions) -> Iterator[str | PacelineError]:
     """A line for each file, or why there is none."""
-    _, tensors, facts = _read(run, best)
-    predictor = _build(facts, devices.choose_local_device(gpus), box_orientation)
+    _, tensors, facts = _read(run, options.best)
+    predictor = _PREDICTORS[facts["task"]](facts, devices.choose_local_device(options.gpus))
     predictor.model.load_state_dict(tensors)
     predictor.model.eval().requires_grad_(False)
     for file in files:
         try:
-            yield f"{file}\t{predictor.predict(file, predict_options)}"
+            yield f"{file}\t{predictor.predict(file, options)}"
         except CorruptDataError as error:
             yield InputError(f"{error.reason}. Give the path of {predictor.input_description}.")
         except (DiskError, InputError) as error:
             yield error
-
-
-def _build(facts: dict[str, Any], device: torch.device, box_orientation: str | None) -> Predictor:
-    predictor = _PREDICTORS[facts["task"]](facts, device)
-    if isinstance(predictor, Detector):
-        predictor.box_orientation = box_orientation
-    return predictor
 
 
 def _read(run: Path, best: bool) -> Weights:

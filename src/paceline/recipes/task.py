@@ -16,7 +16,7 @@ from paceline import log
 from paceline.data.images import CorruptDataError, Pixels
 from paceline.data.loading import Batch, Example, Examples, load_batches, validation_batches
 from paceline.errors import DiskError, InputError
-from paceline.recipes import TrainingOptions
+from paceline.recipes import PredictOptions, TrainingOptions
 from paceline.runtime.collectives import gather_json
 from paceline.runtime.job import Job
 
@@ -115,13 +115,6 @@ class MaskCorrupt(LazyExamples):
             return self._blank
 
 
-class PredictOptions(NamedTuple):
-    """Where `predict` draws a detector's boxes, and their lowest score."""
-
-    folder: Path
-    min_score: float
-
-
 class Predictor(Protocol):
     """A model and its uses. `Predictor(facts, device)` builds it again, with weights that are yet to be loaded."""
 
@@ -146,7 +139,7 @@ class Predictor(Protocol):
     def score(self, results: list[Any]) -> dict[str, float]:
         """The metrics, by name, from all ranks' results. The highest first metric marks the best checkpoint."""
 
-    def predict(self, path: Path, predict_options: PredictOptions) -> str:
+    def predict(self, path: Path, options: PredictOptions) -> str:
         """The prediction for one file, as a line for the user."""
 
 

@@ -16,10 +16,10 @@ from paceline.data.images.dataset import ImageDataset, open_for_model, open_for_
 from paceline.data.loading import Batch, Examples
 from paceline.data.video.dataset import ClipDataset
 from paceline.errors import InputError
-from paceline.recipes import TrainingOptions
+from paceline.recipes import PredictOptions, TrainingOptions
 from paceline.recipes.classify import Augmentation, ClassifyOptions, network
 from paceline.recipes.classify.transforms import centre_fraction, prepare_file, training_examples, validation_examples
-from paceline.recipes.task import SKIPPED, LazyExamples, Multipliers, Normalizer, PredictOptions, Predictor, Task
+from paceline.recipes.task import SKIPPED, LazyExamples, Multipliers, Normalizer, Predictor, Task
 
 _DEFAULT_TOP_K = 5
 
@@ -98,7 +98,7 @@ class Classifier(ClassifierBase):
         source = open_for_model(path, self.num_classes, self.facts.get("class_names"))
         return self.examples_of(source, skip_corrupt=skip_corrupt)
 
-    def predict(self, path: Path, predict_options: PredictOptions) -> str:
+    def predict(self, path: Path, options: PredictOptions) -> str:
         return self.top_classes(prepare_file(path, self.facts["image_shape"], self.facts["centre_fraction"]))
 
 

@@ -23,9 +23,10 @@ from paceline.data.images import EncodedImage, open_image, to_rgb
 from paceline.data.loading import Batch, Example, Examples
 from paceline.errors import InputError
 from paceline.files import replacing
+from paceline.recipes import PredictOptions
 from paceline.recipes.detect.network import Ssd, decode_boxes
 from paceline.recipes.detect.transforms import whole_view
-from paceline.recipes.task import SKIPPED, MaskCorrupt, Normalizer, PredictOptions, Predictor
+from paceline.recipes.task import SKIPPED, MaskCorrupt, Normalizer, Predictor
 from paceline.recipes.trainer.progress import print_progress
 
 _COCO_NAMES = ("map_coco", "map_50", "map_75", "map_small", "map_medium", "map_large")
@@ -133,7 +134,7 @@ def _coco_index(entries: list[dict[str, Any]], num_images: int, num_classes: int
 
 class Detector(Predictor):
     model: Ssd
-    box_orientation: str | None = None  # of the boxes that `open_validation` reads and `predict` prints
+    box_orientation: str | None = None  # of the boxes that `open_validation` reads
     _ground_truth: DetectionDataset  # of the validation examples last opened
 
     def __init__(self, facts: dict[str, Any], device: torch.device) -> None:
@@ -189,13 +190,13 @@ class Detector(Predictor):
         by_class = {f"ap/{names[number]}": precision[which] for number, precision in precisions.items()}
         return {"map": (area, eleven_point)[which], "map_area": area, "map_11_point": eleven_point} | by_class
 
-    def predict(self, path: Path, predict_options: PredictOptions) -> str:
+    def predict(self, path: Path, options: PredictOptions) -> str:
         image, names = open_image(path), self.facts["class_names"]
         (rows,) = self._detect(whole_view(image, self.side)[None].to(self._device))
-        found = _scaled(rows[rows[:, 5] >= predict_options.min_score].tolist(), image.size)
-        draw_detections(image, found, names, drawing := self._name_drawing(path, predict_options.folder))
+        found = _scaled(rows[rows[:, 5] >= options.min_score].tolist(), image.size)
+        draw_detections(image, found, names, drawing := self._name_drawing(path, options.out))
         boxes = found.corners.tolist()
-        if self.box_orientation == "stored":
+        if options.box_orientation == "stored":
             boxes = list(map(ImageHeader(image.stored_size, image.orientation).to_stored, boxes))
         return str(drawing) + "".join(
             f"\t{names[number]}\t{score:.4f}\t{','.join(f'{edge:.1f}' for edge in corners)}"

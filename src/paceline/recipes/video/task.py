@@ -15,9 +15,10 @@ from paceline.data.loading import Batch, Example, Examples
 from paceline.data.video import Frame, open_clip
 from paceline.data.video.dataset import ClipDataset, open_clip_dataset, require_same_numbers
 from paceline.errors import InputError
+from paceline.recipes import PredictOptions
 from paceline.recipes.classify import network
 from paceline.recipes.classify.task import ClassifierBase, fingerprint, noise
-from paceline.recipes.task import SKIPPED, MaskCorrupt, Multipliers, PredictOptions, ReplaceCorrupt, Task, resize
+from paceline.recipes.task import SKIPPED, MaskCorrupt, Multipliers, ReplaceCorrupt, Task, resize
 from paceline.recipes.video import VideoOptions, reason_not_to_mirror
 from paceline.recipes.video.tsm import TSM
 
@@ -116,7 +117,7 @@ class ClipClassifier(ClassifierBase):
         clips = open_clip_dataset(path, skip_missing=skip_corrupt, class_names=self.facts["class_names"])
         return self.examples_of(clips, skip_corrupt=skip_corrupt)
 
-    def predict(self, path: Path, predict_options: PredictOptions) -> str:
+    def predict(self, path: Path, options: PredictOptions) -> str:
         return self.top_classes(self.sampler.centre_view(path))
 
 
