@@ -125,7 +125,7 @@ def test_bad_settings_raise(call, message):
 
 
 def test_another_back_end_is_made_by_name(monkeypatch):
-    monkeypatch.setitem(kvstore.store.registered, "doubling", None)  # so that it is removed afterwards
+    monkeypatch.setitem(kvstore.registered, "doubling", None)  # so that it is removed afterwards
 
     @kvstore.register
     class Doubling(kvstore.KVStoreBase):
