@@ -45,6 +45,7 @@ def charge(account, owner, *names):
 
 charge("hooks", RecordingListener, "before_backward", "gradients_arrived", "backward_ended")
 charge("hooks", LayerTimer, "_module_begins")
+charge("hooks", Recorder, "end_step")
 charge("spans", telemetry, "record")
 charge("the recorder's thread", Recorder, "_run")
 

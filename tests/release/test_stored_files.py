@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from paceline.bench import results
+from paceline.report.training_run import read_training_run
 from tests.recipes.runs import each, metrics, on_hosts, paceline, succeeded, weights
 from tests.release import loops
 from tests.release.make_fixtures import ARCHIVE, TRAIN
@@ -52,6 +53,14 @@ def test_a_recipes_run_is_reported():
     succeeded(paceline("report run --trace trace.json"))
     assert "What is missing" not in Path("run/report.html").read_text()
     assert "backward" in {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
+
+
+def test_a_recording_of_format_1_is_read_whole():
+    stored = [json.loads(line) for line in Path("run/recording.jsonl").read_text().splitlines()]
+    assert {line["format_version"] for line in stored} == {1}
+    for line, record in zip(stored, read_training_run(Path("run")).records, strict=True):
+        expected = line | {"steps": [[*step, 1] for step in line["steps"]], "run_id": None}
+        assert json.loads(json.dumps(vars(record))) == expected
 
 
 def resume_loops(folder):

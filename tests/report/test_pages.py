@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -22,7 +23,7 @@ TRAIN = [{"event": "train", "step": step, "loss": 1 / step, "samples_per_second"
 LOG = [*TRAIN, {"event": "validation", "epoch": 0, "step": 30, "examples": 9, "map": 0.5}]
 
 
-def job(data=0.001, work=0.1, wire=0.05, network=0.0, slow_link=None, ranks=3, **facts):
+def job(data=0.001, work=0.1, wire=0.05, network=0.0, slow_link=None, ranks=3, exchanges=1, **facts):
     """`data` and `work` may be functions of rank and step. Every rank waits for the last, and then for `network`."""
 
     def of(seconds, rank, step):
@@ -31,7 +32,7 @@ def job(data=0.001, work=0.1, wire=0.05, network=0.0, slow_link=None, ranks=3, *
     def step(rank, number):
         own = [of(data, other, number) + of(work, other, number) for other in range(ranks)]
         late, third = max(own) - own[rank], of(work, rank, number) / 3
-        return Step(number, 0, network + late, of(data, rank, number), 0, 2 * third, third, 0, wire + late)
+        return Step(number, 0, network + late, of(data, rank, number), 0, 2 * third, third, 0, wire + late, exchanges)
 
     def flow(rank):
         ends = rank, (rank + 1) % ranks
@@ -71,6 +72,9 @@ DIAGNOSES = {
     "saturated in a loop of one's own": (saturated(3, planned_steps=None), "network", 'pass compression="int8"'),
     "saturated on the store": (job(wire=0, network=0.1, updater="store"), "network", "--compression 2bit"),
     "a loader behind a full wire": (job(data=0.3, wire=0.5, network=0.1), "network", "saturated"),
+    "four exchanges for an update": (saturated(3, exchanges=4), "exchanges", "exchanged 4 times for each update"),
+    "two exchanges on GPUs": (job(wire=0.1, device="cuda", exchanges=2), "exchanges", "model.no_sync()"),
+    "two exchanges that are hidden": (job(exchanges=2), "none", "add workers"),
     "no overlap": (job(wire=0.05, network=0.05), "overlap", "is not hidden"),
     "one host": (saturated(3, flows=[], host="only"), "one host", "raise --batch-size"),
     "saturated GPUs": (job(wire=0.1, device="cuda"), "network", "--compression auto"),
@@ -123,6 +127,25 @@ def test_the_verdict_is_one_sentence_with_the_cause_and_a_fix(records, cause, wo
     assert diagnosis.cause == cause, diagnosis
     assert words in diagnosis.sentence
     assert (diagnosis.sentence.count(". "), diagnosis.sentence.count(": ")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("records", "remedies"),
+    [
+        (saturated(2.5), ["3 servers on spare hosts with -s, which saves 25%", "--batch-size 3", "--compression int8"]),
+        (saturated(2.5, servers=3), ["--batch-size 3", "--compression int8"]),
+        (saturated(2.5, ranks=2, planned_steps=None), ["factors=True", "3 times as many", 'compression="int8"']),
+        (saturated(2.5, ranks=2, compression="2bit"), ["--batch-size 3"]),
+    ],
+)
+def test_a_lossy_codec_is_advised_only_after_the_exact_remedies(records, remedies):
+    advice = re.split(", or |; failing that, ", diagnose(Breakdown(records), []).sentence.partition(": ")[2])
+    assert all(words in remedy for words, remedy in zip(remedies, advice, strict=True)), advice
+
+
+def test_a_closures_forward_and_backward_do_not_count_as_updating():
+    spans = [Span(kind, "", "main", *times) for kind, *times in [("step", 0, 9), ("forward", 1, 3), ("backward", 3, 7)]]
+    assert [span.kind for span in training_track(spans)] == ["update", "forward", "backward", "update"]
 
 
 @pytest.mark.parametrize("clock_error_seconds", [0, 0.02, -0.02, 3600])
@@ -214,7 +237,7 @@ def test_what_cannot_be_reported_is_refused_and_nothing_is_overwritten(tmp_path,
     refusals = {
         "is not a folder": [tmp_path / "absent"],
         "set PACELINE_RECORD": [tmp_path],
-        "has format 2": [write(tmp_path / "newer", job(format_version=2))],
+        "has format 3": [write(tmp_path / "newer", job(format_version=3))],
         "must be an .html file": [run, "--out", run / "metrics.jsonl"],
         "must be a .json file": [run, "--trace", run / "metrics.jsonl"],
         "no timeline to export": [run, "--trace", run / "trace.json"],

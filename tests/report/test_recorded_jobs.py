@@ -94,6 +94,35 @@ def test_a_saturated_network_calls_for_a_codec(tmp_path, network):
     assert "pass compression=" in diagnosis.sentence
 
 
+def test_several_exchanges_for_one_update_are_named(tmp_path, network):
+    network.set_rate(0, "100mbit")
+    page = record(tmp_path, 2, steps=7, width=400, backwards=3, network=network)
+    assert (page["diagnosis"].cause, page["exchanges"], page["records"][0].last_step) == ("exchanges", 3, 7)
+
+
+def steps_of_every_kind():
+    """Two models with an optimizer each, whose steps follow the same backward."""
+    pairs = [paceline.parallelize(net := nn.Linear(8, 8), torch.optim.SGD(net.parameters(), 0.01)) for _ in range(2)]
+    (first, optimizer), (second, other_optimizer) = pairs
+
+    def backward():
+        second(first(torch.randn(2, 8))).sum().backward()
+
+    for exchanges in (1, 3, 1, 2):
+        with first.no_sync(), second.no_sync():
+            backward()
+        for _ in range(exchanges - 1):
+            backward()
+        optimizer.step(backward)
+        other_optimizer.step()
+
+
+def test_a_step_is_an_optimizer_step_however_many_backwards_it_has(tmp_path):
+    on_ranks(1, and_close, steps_of_every_kind, env={"PACELINE_RECORD": str(tmp_path)})
+    steps = read_training_run(tmp_path).records[0].steps
+    assert [(step.number, step.exchanges) for step in steps] == [(1, 1), (2, 3), (3, 1), (4, 2)]
+
+
 def varied_loop(recording_rank):
     """With accumulation, validation, copies and recomputed activations."""
     if int(os.environ["RANK"]) != recording_rank:

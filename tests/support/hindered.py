@@ -21,7 +21,7 @@ class Layer(nn.Linear):
         return outputs
 
 
-def train(*, steps=9, width=64, computing=0.0, loading=0.0, network=None, **options):
+def train(*, steps=9, width=64, computing=0.0, loading=0.0, backwards=1, network=None, **options):
     """`computing` and `loading` are seconds a step, or a list with each rank's. `network` has a host for each."""
     rank = int(os.environ["RANK"])
     if network:
@@ -34,5 +34,6 @@ def train(*, steps=9, width=64, computing=0.0, loading=0.0, network=None, **opti
     for _ in range(steps):
         time.sleep(loading)
         optimizer.zero_grad()
-        model(torch.randn(4, width)).square().mean().backward()
+        for _ in range(backwards):
+            model(torch.randn(4, width)).square().mean().backward()
         optimizer.step()

@@ -242,7 +242,7 @@ class RecordingListener(Listener):
 
     def backward_ended(self, gradients: PendingGradients) -> None:
         self._recorder.record.compression = gradients.layout.compression.name
-        self._recorder.end_step(gradients.layout.wire_seconds)
+        self._recorder.end_exchange(self._watch, gradients.layout.wire_seconds)
 
     def close(self) -> None:
         self._watch.unhook()

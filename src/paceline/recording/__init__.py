@@ -16,22 +16,21 @@ from paceline.plan.order import busy_seconds
 from paceline.telemetry import EXECUTOR_PREFIX, Span
 
 FILE_NAME = "recording.jsonl"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Where spans of several parts overlap, the time counts towards the first of these.
 PARTS = ("pause", "network", "data", "update", "backward", "forward")
-_PRIORITIES = {part: priority for priority, part in enumerate(PARTS)}
+# `step()` counts as updating only where nothing else does, because it may run forward and backward in a closure.
+_PART_OF_PRIORITY = (*PARTS, "update")
+_PRIORITIES = {kind: priority for priority, kind in enumerate((*PARTS, "step"))} | {"wait": PARTS.index("network")}
+_LANE_TRACKS = {"exchange": "slices", "factors": "factors", "update": "updates"}
 
 MAX_STEPS = 256
 _MAX_TIMELINES = 3
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-_PRIORITIES |= {"wait": _PRIORITIES["network"], "step": _PRIORITIES["update"]}
-_LANE_TRACKS = {"exchange": "slices", "factors": "factors", "update": "updates"}
-
-
 class Step(NamedTuple):
-    """The time from the end of one synchronised backward to the end of the next. All but `number` are seconds."""
+    """An optimizer step, timed from the end of the previous one's last backward to the end of its own, in seconds."""
 
     number: int
     pause: float  # validation and checkpoints, which do not count towards the step
@@ -42,6 +41,7 @@ class Step(NamedTuple):
     forward: float
     other: float
     wire: float  # with communication in flight, which overlaps all of the above
+    exchanges: int = 1  # how often one model's gradients were averaged. Format 1 counted each time as a step.
 
     @property
     def seconds(self) -> float:
@@ -81,6 +81,7 @@ class RankRecord:
     steps: list[Step] = field(default_factory=list)
     timelines: list[Timeline] = field(default_factory=list)
     flows: list[Flow] = field(default_factory=list)
+    run_id: str | None = None  # the launcher's name for the job; from format 2 on
     format_version: int = FORMAT_VERSION
 
 
@@ -90,11 +91,11 @@ def training_track(spans: Iterable[Span]) -> list[Span]:
     for kind, _, thread, start_seconds, end_seconds in spans:
         if kind in _PRIORITIES and not thread.startswith(EXECUTOR_PREFIX):
             changes += (start_seconds, _PRIORITIES[kind], 1), (end_seconds, _PRIORITIES[kind], -1)
-    track, depths = [], [0] * len(PARTS)
+    track, depths = [], [0] * len(_PART_OF_PRIORITY)
     part, since_seconds = None, 0.0
     for seconds, priority, change in sorted(changes):
         depths[priority] += change
-        if (first := next((PARTS[priority] for priority, depth in enumerate(depths) if depth > 0), None)) != part:
+        if (first := next((_PART_OF_PRIORITY[each] for each, depth in enumerate(depths) if depth > 0), None)) != part:
             if part is not None:
                 track.append(Span(part, "", "", since_seconds, seconds))
             part, since_seconds = first, seconds
@@ -134,6 +135,7 @@ class StepEnd(NamedTuple):
     step: int
     seconds: float
     wire_seconds: float = 0.0  # timed on a GPU, whose host cannot see the communication
+    exchanges: int = 1
 
 
 def has_timeline(steps_taken: int) -> bool:
@@ -196,4 +198,4 @@ def _split(spans: list[Span], start: StepEnd, end: StepEnd) -> Step:
     parts["other"] = max(end.seconds - start.seconds - sum(parts.values()), 0.0)
     exchanging_seconds = busy_seconds(within(span) for span in spans if span.kind in ("exchange", "factors"))
     parts["wire"] = max(exchanging_seconds, end.wire_seconds)
-    return Step(end.step, **{name: round(seconds, 6) for name, seconds in parts.items()})
+    return Step(end.step, exchanges=end.exchanges, **{name: round(seconds, 6) for name, seconds in parts.items()})

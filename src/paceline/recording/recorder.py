@@ -21,6 +21,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from paceline import _torch, log, telemetry
@@ -56,6 +57,7 @@ class LayerTimer:
 
     def __init__(self, model: nn.Module) -> None:
         self.in_detail = False
+        self.backwards = self.exchanges = 0  # since the last optimizer step
         self._names = {id(module): name for name, module in model.named_modules()}
         self._layers = {id(module) for module in model.modules() if list(module.parameters(recurse=False))}
         self._hook: RemovableHandle | None = None
@@ -64,6 +66,7 @@ class LayerTimer:
 
     def backward_begins(self) -> None:
         self._end("pause", "forward layer", "forward")
+        self.backwards += 1
         self._gradient_seconds = time.perf_counter()
         # Compiled code would be compiled again whenever the hook was added or removed.
         if _torch.has_compiled():
@@ -110,8 +113,11 @@ class Recorder:
     def __init__(self, folder: Path, device: torch.device, first_step: int = 0) -> None:
         rank, world_size = dist.get_rank(), dist.get_world_size()
         self.record = RankRecord(rank, world_size, socket.gethostname(), device.type, server_count(), first_step)
+        self.record.run_id = os.environ.get("TORCHELASTIC_RUN_ID")
         self._path = folder.absolute() / FILE_NAME
         self._step = first_step
+        self._exchange_end_seconds: float | None = None
+        self._wire_seconds = 0.0
         self._timers: list[LayerTimer] = []
         self._boundaries: deque[StepEnd] = deque(maxlen=_MAX_PENDING_STEPS)
         self._sampler = StepSampler(StepEnd(first_step, time.perf_counter()))
@@ -123,23 +129,37 @@ class Recorder:
         telemetry.spans.clear()
         self._thread = threading.Thread(target=self._run, name="paceline recorder", daemon=True)
         self._thread.start()
+        # The hook is global because DDP's users may create, wrap or replace their optimizer at any time.
+        self._hook = register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: self.end_step()))
         Recorder.current = self
 
     def watch(self, model: nn.Module) -> LayerTimer:
         self._timers.append(LayerTimer(model))
         return self._timers[-1]
 
-    def end_step(self, wire_seconds: float = 0.0) -> None:
-        """Call as a step's last backward ends."""
+    def end_exchange(self, watch: LayerTimer, wire_seconds: float = 0.0) -> None:
+        """Call at the end of each backward that sends the gradients of the model under `watch`."""
+        watch.exchanges += 1
+        self._exchange_end_seconds = time.perf_counter()
+        self._wire_seconds += wire_seconds
+
+    def end_step(self) -> None:
+        """Called after every optimizer's step. Several that follow the same backward count as one."""
+        if not any(watch.backwards for watch in self._timers):
+            return
         self._step += 1
-        self._boundaries.append(StepEnd(self._step, time.perf_counter(), wire_seconds))
+        seconds, exchanges = self._exchange_end_seconds or time.perf_counter(), max(w.exchanges for w in self._timers)
+        self._boundaries.append(StepEnd(self._step, seconds, self._wire_seconds, exchanges))
+        self._exchange_end_seconds, self._wire_seconds = None, 0.0
         taken = self._step - self.record.first_step
         for watch in self._timers:
+            watch.backwards = watch.exchanges = 0
             watch.in_detail = has_timeline(taken) or has_timeline(taken + 1)
 
     def close(self, *, failed: bool) -> None:
         """Returns within seconds, even if other ranks have died."""
         Recorder.current = None
+        self._hook.remove()
         for watch in self._timers:
             watch.unhook()
         self._failed = failed

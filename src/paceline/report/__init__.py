@@ -88,6 +88,7 @@ def describe_training(run: TrainingRun) -> dict[str, Any]:
     slowest = breakdown.slowest(lambda step: step.seconds - step.network)
     page |= {
         "records": run.records,
+        "exchanges": breakdown.exchanges,
         "step_count": len(breakdown.steps),
         "step_seconds": breakdown.by_rank(attrgetter("seconds")),
         "parts": {part: breakdown.by_rank(attrgetter(part)) for part in _SHOWN_PARTS},

@@ -8,6 +8,7 @@ from statistics import fmean, median_high, median_low
 from typing import Literal, NamedTuple
 
 from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
+from paceline.plan.buckets import link_load
 from paceline.recording import RankRecord, Step
 from paceline.report.training_run import Metrics
 
@@ -23,7 +24,7 @@ _SATURATED_SHARE = 0.85
 _FASTER_LOADING = "raise --data-nthreads, or pack smaller images with `paceline pack --resize`"
 _LOGGED_PARTS = ("data", "forward", "backward", "network", "update")
 
-Cause = Literal["none", "unknown", "loader", "worker", "scatter", "link", "network", "overlap", "one host"]
+Cause = Literal["none", "unknown", "loader", "worker", "scatter", "link", "exchanges", "network", "overlap", "one host"]
 
 
 class Straggler(NamedTuple):
@@ -45,6 +46,11 @@ class Breakdown:
     def infers_loading(self) -> bool:
         """Unless a loop marks its loading, all that is known of it is the time before forward begins."""
         return self._sees_forward and not self._sees_data
+
+    @property
+    def exchanges(self) -> int:
+        """For one update, in a usual step. A step that a `GradScaler` skips adds its exchange to the next."""
+        return median_low(ranks[0].exchanges for ranks in self.steps)
 
     def loading(self, step: Step) -> float:
         return step.other if self.infers_loading else step.data
@@ -229,6 +235,12 @@ def _diagnose_network(breakdown: Breakdown, waited_seconds: float | None) -> Dia
             f"One slow link holds up the job, as that of {link.owner} ({link.address}) is {slowness:,.0f} times slower "
             "than the others: check it with `paceline doctor`, or leave that host out of the hostfile.",
         )
+    if breakdown.exchanges > 1:
+        return Diagnosis(
+            "exchanges",
+            f"Gradients are exchanged {breakdown.exchanges} times for each update, and {finding}: run all but the last "
+            "backward of a step under `model.no_sync()`, which gives the same gradients with one exchange.",
+        )
     if not links and not first.servers and len({record.host for record in records}) == 1:
         return Diagnosis(
             "one host",
@@ -239,30 +251,46 @@ def _diagnose_network(breakdown: Breakdown, waited_seconds: float | None) -> Dia
         return Diagnosis(
             "overlap",
             f"The exchange would fit behind the computation but is not hidden, as {finding}: follow any warning "
-            f"about overlap in the log, or {_send_less(first, 2)}.",
+            f"about overlap in the log, or {_send_less(records, 2)}.",
         )
-    return Diagnosis("network", f"The network is saturated, as {finding}: {_send_less(first, overload)}.")
+    return Diagnosis("network", f"The network is saturated, as {finding}: {_send_less(records, overload)}.")
 
 
-def _send_less(record: RankRecord, overload: float | None) -> str:
-    """The mildest codec that shrinks the traffic `overload` times, or else the strongest."""
+def _send_less(records: list[RankRecord], overload: float | None) -> str:
+    """The remedies that round no gradient, and only then a codec."""
+    first = records[0]
+    # Containers may share a host's name, but not its address.
+    hosts = max(len({record.host for record in records}), len({flow.source for each in records for flow in each.flows}))
+    exact = []
+    if hosts > 1 and (saving := 1 - link_load(hosts, hosts) / link_load(hosts, first.servers)) >= NOTABLE_SHARE:
+        exact.append(f"run {hosts} servers on spare hosts with -s, which saves {saving:.0%} of the traffic")
+    has_factors = any(span.kind == "factors" for timeline in first.timelines for span in timeline.spans)
+    if not (has_factors or _is_recipe(first)):
+        exact.append("pass factors=True if wide Linear layers hold most of the weights")
+    exact.append(_exchange_less_often(first, math.ceil(max(overload or 0, 2))))
+    if codec := _choose_codec(first, overload):
+        advice = f"use --compression {codec}" if _is_recipe(first) else f'pass compression="{codec}"'
+        return f"{', or '.join(exact)}; failing that, {advice}, which rounds the gradients"
+    return ", or ".join(exact)
+
+
+def _choose_codec(record: RankRecord, overload: float | None) -> str | None:
+    """The mildest codec that shrinks the traffic `overload` times, or else the strongest, unless that is in use."""
     sizes = {name: BYTES_PER_VALUE.get(name, 4.0) for name in MILDEST_FIRST}
     present = BYTES_PER_VALUE.get(record.compression, 4.0)
     if not (smaller := [name for name, size in sizes.items() if size < present]):
-        return _exchange_less_often(record, math.ceil(max(overload or 0, 2)))
+        return None
     if record.updater != "engine":
-        codec = smaller[-1]  # The key-value store has only 2bit.
-    elif overload is None:
-        codec = "auto"
-    else:
-        codec = next((name for name in smaller if present / sizes[name] >= overload), smaller[-1])
-    return f"use --compression {codec}" if _is_recipe(record) else f'pass compression="{codec}" to parallelize'
+        return smaller[-1]  # The key-value store has only 2bit.
+    if overload is None:
+        return "auto"
+    return next((name for name in smaller if present / sizes[name] >= overload), smaller[-1])
 
 
 def _exchange_less_often(record: RankRecord, times: int | None = None) -> str:
     if _is_recipe(record):
         return f"make --batch-size {times} times as large" if times else "raise --batch-size"
-    return f"exchange once in {times or 'several'} batches with optimizer.no_sync()"
+    return f"accumulate {f'{times} times as many' if times else 'more'} batches for each update under `model.no_sync()`"
 
 
 def _is_recipe(record: RankRecord) -> bool:

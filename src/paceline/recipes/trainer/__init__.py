@@ -143,7 +143,7 @@ class _Training:
         self.job, self.task, self.options, self.progress, self.checkpoints = job, task, options, progress, checkpoints
         self.order = TrainingOrder(len(task.training_set), progress.global_batch_size, progress.shares, options.seed)
         self.steps = range(progress.step, options.num_epochs * self.order.steps_per_epoch)
-        recorder.record.planned_steps = self.steps.stop
+        self.recorder, recorder.record.planned_steps = recorder, self.steps.stop
         self.load = partial(load_batches, task.training_set, processes=options.data_nthreads, device=job.device)
         dtype = choose_dtype(options, job.device)
         self.autocast = partial(torch.autocast, job.device.type, dtype, enabled=dtype != torch.float32)
@@ -200,6 +200,7 @@ class _Training:
             self.meter.add(metrics, len(piece[0]))
         with self.meter.part("update"):
             self.updater.step()
+        self.recorder.end_step()  # No optimizer steps here if the store updates, or if float16 has overflowed.
         self.meter.count_batch()
 
     def _end_step(self, step: int) -> None:

@@ -221,7 +221,7 @@ class StoreUpdater(Updater):
         with telemetry.span("backward"):
             (loss * examples).backward()
         if last:
-            self._recorder.end_step()
+            self._recorder.end_exchange(self._watch)
 
     def step(self) -> None:
         if self._max_grad_norm is not None:
