@@ -91,6 +91,9 @@ def report(
         Path | None, Option(metavar="FILE", help="The page, or a folder for it.  [default: DIR/report.html]")
     ] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Also write the timeline as JSON, for Perfetto.")] = None,
+    log: Annotated[
+        Path | None, Option(metavar="PATH", help="Your script's loss: its output, trainer_state.json or metrics.csv.")
+    ] = None,
 ) -> None:
     """Write an HTML page that shows how a run went and what limited its speed."""
     from paceline.report import write_report
@@ -103,6 +106,6 @@ def report(
         raise InputError(f"--out must be an .html file or a folder, but got {out}.")
     if trace is not None and trace.suffix.lower() != ".json":
         raise InputError(f"--trace must be a .json file, but got {trace}.")
-    for line in write_report(folder, page, trace):
+    for line in write_report(folder, page, trace, log):
         print(line)
     print(f"Wrote {page}" + (f" and {trace}" if trace else ""))

@@ -38,12 +38,12 @@ _DRAWN_RANKS = 4
 _Series = tuple[str, Fraction]  # an engine, and its ratio of servers to workers
 
 
-def write_report(folder: Path, out: Path, trace: Path | None) -> list[str]:
+def write_report(folder: Path, out: Path, trace: Path | None, log: Path | None) -> list[str]:
     """Returns the diagnosis, followed by a sentence about each thing that the page cannot show."""
     if results.is_run(folder):
         template, content = "bench.html", describe_bench(results.read_run(folder))
     else:
-        template, content = "training.html", describe_training(read_training_run(folder))
+        template, content = "training.html", describe_training(read_training_run(folder, log))
     if trace is not None and "trace" not in content:
         raise InputError(f"{folder} has no timeline to export. Leave out --trace, and the page will say why.")
     page = _environment().get_template(template).render(content, name=folder.resolve().name)
@@ -113,7 +113,11 @@ def _curves(run: TrainingRun) -> Iterator[Chart | None]:
         ]
 
     stages = ("training", run.train), ("validation", run.validation)
-    yield draw("Loss", both(["loss"]), "step")
+    if losses := run.losses:
+        lines = [Line(name, pairs, colour) for colour, (name, pairs) in enumerate(losses.points.items())]
+        yield draw(f"Loss, from {Path(*losses.source.parts[-2:])}", lines, losses.axis)
+    else:
+        yield draw("Loss", both(["loss"]), "step")
     validated = [name for line in run.validation for name in line if name not in _NO_SCORES]
     scores = list(dict.fromkeys(validated)) or ["accuracy"]
     yield draw("Mean average precision" if "map" in scores else "Accuracy", both(scores), "step")

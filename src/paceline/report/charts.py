@@ -79,7 +79,8 @@ def _plot(axes: Axes, lines: Sequence[Line], *, log2_x: bool) -> None:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        is_count = all(x == int(x) for line in lines for x, _ in line.points)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_count, min_n_ticks=1))
     if log2_x and 0 < _WIDE_RANGE * axes.dataLim.y0 < axes.dataLim.y1:  # Large predictions would flatten the rest.
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:,g}")

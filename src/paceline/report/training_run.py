@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter
 
-from paceline.errors import InputError, file_error
+from paceline.errors import InputError, PacelineError
+from paceline.files import reading
 from paceline.recording import FILE_NAME, FORMAT_VERSION, RankRecord, Timeline
+from paceline.report.losses import LossCurves, find_job_logs, find_log, read_losses
 from paceline.telemetry import Span
 
 METRICS = "metrics.jsonl"
@@ -26,12 +28,14 @@ class TrainingRun:
     validation: list[Metrics]
     records: list[RankRecord]  # in the order of their ranks, and each with some steps
     gaps: list[str]  # a sentence about each thing that is missing
+    losses: LossCurves | None = None  # of a user's own script
 
 
-def read_training_run(folder: Path) -> TrainingRun:
+def read_training_run(folder: Path, log: Path | None = None) -> TrainingRun:
+    """`log` is a file with the loss of a user's own script, or a folder with Trainer's or Lightning's file."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the --out of `paceline train` or of `paceline bench`.")
-    if not any((folder / name).exists() for name in (METRICS, FILE_NAME)):
+    if not (log or find_log(folder) or any((folder / name).exists() for name in (METRICS, FILE_NAME))):
         raise InputError(
             f"{folder} has neither {METRICS} nor {FILE_NAME}. They are written on rank 0's host after a few steps. "
             "To record a loop of your own, set PACELINE_RECORD to a folder."
@@ -42,24 +46,42 @@ def read_training_run(folder: Path) -> TrainingRun:
         [_finite_numbers(line) for line in lines if line.get("event") == event] for event in ("train", "validation")
     )
     records = _read_records(folder / FILE_NAME, gaps)
-    if not train:
-        gaps.append(f"There are no loss or accuracy curves, since the folder has no {METRICS} with training lines.")
+    losses = None
+    if log or not train:
+        losses = _read_losses(folder, log, records[0].run_id if records else None, gaps)
     elif not validation:
         gaps.append("There is no validation: the run had no --data-val, or did not finish an epoch.")
     if records:
         gaps += _describe_coverage(records, logged_step=max((line["step"] for line in train), default=0))
     else:
         gaps.append(f"There are no step times and no timeline, since the folder has no {FILE_NAME} with steps.")
-    return TrainingRun(train, validation, records, gaps)
+    return TrainingRun(train, validation, records, gaps, losses)
+
+
+def _read_losses(folder: Path, log: Path | None, run_id: str | None, gaps: list[str]) -> LossCurves | None:
+    """A log that the user has named must be readable. One that was merely found need not be."""
+    if log and log.is_dir() and not find_log(log):
+        raise InputError(f"--log {log} has no trainer_state.json or metrics.csv. Name the file that has the loss.")
+    try:
+        if path := log if log and not log.is_dir() else find_log(log or folder):
+            losses = read_losses([path])
+        elif run_id and (paths := find_job_logs(run_id, (folder / FILE_NAME).stat().st_mtime)):
+            losses = read_losses(paths)
+        else:
+            gaps.append("There is no loss curve, since no log of the script was found. Name one with --log.")
+            return None
+    except PacelineError as error:
+        if log:
+            raise
+        gaps.append(f"There is no loss curve, since {error}")
+        return None
+    gaps += losses.gaps
+    return losses
 
 
 def _read_objects(path: Path, gaps: list[str]) -> list[dict[str, Any]]:
-    try:
-        lines = path.read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise file_error(f"{path} cannot be read", error, "Check its permissions.") from error
+    with reading(path):
+        lines = path.read_bytes().splitlines() if path.exists() else []
     parsed = {number: _parse(line) for number, line in enumerate(lines, 1) if line.strip()}
     if broken := [number for number, fields in parsed.items() if not isinstance(fields, dict)]:
         more = f", as are {len(broken) - 1} more" if broken[1:] else ""
