@@ -13,8 +13,8 @@ import pytest
 from paceline.launch import agent_group, connection
 from paceline.launch.agent import environment, main, protocol
 from paceline.launch.hosts import Host
+from paceline.launch.launcher import LocalLauncher
 from paceline.launch.spec import HostSetup
-from paceline.launch.transport import LocalTransport
 from tests.launch.runs import by_rank, lockstep, read_until, wait_until
 
 
@@ -188,7 +188,7 @@ class TestFanOut:
 
 def test_a_scheduler_has_longer_to_start_an_agent_than_other_transports(monkeypatch):
     async def errors(is_scheduled):
-        transport = LocalTransport()
+        transport = LocalLauncher()
         transport.is_scheduled = is_scheduled
         async with agent_group.AgentGroup.connect(transport, HostSetup(), [Host("localhost")]) as connected:
             return [error.what for error in connected.errors]

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from paceline.launch.sync import list_files
+from paceline.launch.sync import read_listing
 from tests.launch.runs import by_rank
 from tests.support import needs
 
@@ -154,4 +154,4 @@ def test_credentials_travel_only_if_git_tracks_them_or_gitignore_asks_for_them(u
     for command in ["init", "-q"], ["init", "-q", "nested"], ["add", "tracked.pem"]:
         subprocess.run(["git", *command], cwd=user.folder, check=True)
     assert "not copying what may hold credentials: .env" in sync()
-    assert set(read(host)) == set(list_files(user.folder)) == set(sent)
+    assert set(read(host)) == set(read_listing(user.folder).files) == set(sent)

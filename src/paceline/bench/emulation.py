@@ -11,17 +11,16 @@ import sys
 from ipaddress import ip_network
 
 from paceline.errors import InputError
-from paceline.launch.hosts import Host, placeholder_hosts
-from paceline.launch.launcher import AgentLauncher, run_in_foreground
+from paceline.launch.hosts import Host, Hostfile, placeholder_hosts
+from paceline.launch.launcher import LocalLauncher, run_in_foreground
 from paceline.launch.spec import HostSetup, JobSpec
-from paceline.launch.transport import LocalTransport
 
 _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 
-class _Namespaces(LocalTransport):
-    def __init__(self, holders: dict[Host, subprocess.Popen[bytes]]) -> None:
-        self._holders = holders
+class _Namespaces(LocalLauncher):
+    def __init__(self, hostfile: Hostfile, holders: dict[Host, subprocess.Popen[bytes]]) -> None:
+        self.known_hosts, self._holders = hostfile, holders
 
     def python_command(self, host: Host, arguments: list[str]) -> list[str]:
         return [*_enter(self._holders[host]), sys.executable, *arguments]
@@ -100,8 +99,9 @@ def _run(bits_per_second: int, workers: int, servers: int, command: list[str]) -
         return 0
     # NCCL would see that the hosts are one machine, and bypass the links.
     no_gpus = {"CUDA_VISIBLE_DEVICES": ""}
-    spec = JobSpec(command, workers, servers, HostSetup(interface="eth0"), worker_variables=no_gpus)
-    return run_in_foreground(AgentLauncher.on(spec, _Namespaces(holders), hostfile))
+    launcher = _Namespaces(hostfile, holders)
+    launcher.plan(JobSpec(command, workers, servers, HostSetup(interface="eth0"), worker_variables=no_gpus))
+    return run_in_foreground(launcher)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,12 @@ from pathlib import Path
 
 from typer import Exit
 
-from paceline import log
 from paceline.errors import InputError
 from paceline.flags import command, option
 from paceline.launch.doctor import count_parameters, diagnose, findings_as_json, show_findings
-from paceline.launch.hosts import Hostfile, read_hostfile
-from paceline.launch.platforms.ssh import SshTransport
+from paceline.launch.launcher import LocalLauncher
+from paceline.launch.platforms.ssh import SshLauncher
 from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG, SetupFlags
-from paceline.launch.transport import LocalTransport
 from paceline.plan.cost import Workload
 
 
@@ -42,9 +40,8 @@ def doctor(flags: DoctorFlags, setup_flags: SetupFlags) -> None:
     setup = setup_flags.read()
     if flags.ssh_command and not flags.hostfile:
         raise InputError("--ssh-command needs hosts. List them with -H, or remove it to check this machine.")
-    transport = SshTransport(flags.ssh_command or "ssh") if flags.hostfile else LocalTransport()
-    hostfile = read_hostfile(flags.hostfile) if flags.hostfile else Hostfile()
-    findings = asyncio.run(diagnose(transport, hostfile, setup, flags.data or [], flags.workload(), log.warning))
+    launcher = SshLauncher(flags.hostfile, flags.ssh_command) if flags.hostfile else LocalLauncher()
+    findings = asyncio.run(diagnose(launcher, launcher.known_hosts, setup, flags.data or [], flags.workload()))
     if flags.json:
         print(json.dumps(findings_as_json(findings), indent=2))
     else:

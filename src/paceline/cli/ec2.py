@@ -5,8 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from paceline import log
-
 app = Typer(help="List, fetch and remove what jobs have on EC2.", no_args_is_help=True, rich_markup_mode=None)
 
 
@@ -20,7 +18,7 @@ def list_clusters() -> None:
     )
 
     aws = Aws()
-    clusters = find_clusters(aws, log.warning)
+    clusters = find_clusters(aws)
     print(tabulate_clusters(clusters) if clusters else f"paceline has nothing in {aws.region}.")
 
 
@@ -43,12 +41,12 @@ def fetch(
     )
 
     aws = Aws()
-    clusters = choose_clusters(find_clusters(aws, log.warning), [name] if name else [], aws.region)
+    clusters = choose_clusters(find_clusters(aws), [name] if name else [], aws.region)
     clusters = [cluster for cluster in clusters if name or (cluster.job and cluster.may_hold_results)]
     if not clusters:
         print(f"no job of this machine has left results in {aws.region}.")
     for cluster in clusters:
-        Recovery(aws, cluster, ssh_from, into, log.warning).run()
+        Recovery(aws, cluster, ssh_from).run(into)
 
 
 @app.command()
@@ -71,10 +69,10 @@ def remove(
     )
 
     aws = Aws()
-    clusters = choose_clusters(find_clusters(aws, log.warning), names or [], aws.region)
+    clusters = choose_clusters(find_clusters(aws), names or [], aws.region)
     if not discard_results:
-        clusters = without_results(clusters, bool(names), log.warning)
+        clusters = without_results(clusters, bool(names))
     print(tabulate_clusters(clusters) if clusters else f"there is nothing to remove in {aws.region}.", flush=True)
     if clusters and not yes:
         confirm("Remove them?")
-    remove_clusters(aws, clusters, log.warning)
+    remove_clusters(aws, clusters)

@@ -1,5 +1,6 @@
 """`paceline doctor`: check hosts before a job needs them. A bad host never prevents the checks of the others."""
 
+import itertools
 import json
 import math
 import re
@@ -7,16 +8,17 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from paceline import log
 from paceline.errors import InputError, PacelineError
 from paceline.launch import checks
 from paceline.launch.agent import protocol
@@ -33,7 +35,7 @@ from paceline.launch.connection import AgentConnection
 from paceline.launch.hosts import Host, Hostfile, place
 from paceline.launch.jobs import JobFolder
 from paceline.launch.spec import HostSetup, JobSpec
-from paceline.launch.transport import Transport
+from paceline.launch.transport import Transport, last_line
 from paceline.plan import cost
 from paceline.runtime.ranks import RankInfo
 from paceline.text import format_bytes, format_count, format_list, format_rate
@@ -106,22 +108,17 @@ class Findings:
 
 
 async def diagnose(
-    transport: Transport,
-    hostfile: Hostfile,
-    setup: HostSetup,
-    data: list[str],
-    workload: cost.Workload | None,
-    notify: Callable[[str], None],
+    transport: Transport, hostfile: Hostfile, setup: HostSetup, data: list[str], workload: cost.Workload | None
 ) -> Findings:
     slots, server_slots = hostfile.slots, hostfile.server_slots
     findings = Findings({host: HostStatus(slots.get(host, 0), server_slots.get(host, 0)) for host in hostfile.hosts})
     async with AgentGroup.connect(transport, setup, findings.statuses) as group:
         for error in group.errors:
-            notify(f"{error.host}: {error.what}")  # Shown now, because the other checks take a while.
+            log.warning(f"{error.host}: {error.what}")  # Shown now, because the other checks take a while.
         for agent in group.agents:
             findings.statuses[agent.host].reachable = True
-        await group.prepare_hosts(notify, findings.server_hosts)
-        await _take_inventory(group, data, findings)
+        await group.prepare_hosts(log.warning, findings.server_hosts)
+        await group.each(partial(_take_inventory, data, findings))
         findings.problems += checks.check_folder(group.without_folder)
         findings.problems += checks.check_environment(group.without_environment)
         findings.problems += _check_inventory(findings, data)
@@ -136,14 +133,11 @@ async def diagnose(
     return findings
 
 
-async def _take_inventory(group: AgentGroup, data: list[str], findings: Findings) -> None:
-    async def take(agent: AgentConnection) -> None:
-        status = findings.statuses[agent.host]
-        status.versions = await agent.call("versions")
-        status.resources = await agent.call("resources")
-        status.data = {path: await agent.call("fingerprint", math.inf, path=path) for path in data if status.slots}
-
-    await group.each(take)
+async def _take_inventory(data: list[str], findings: Findings, agent: AgentConnection) -> None:
+    status = findings.statuses[agent.host]
+    status.versions = await agent.call("versions")
+    status.resources = await agent.call("resources")
+    status.data = {path: await agent.call("fingerprint", math.inf, path=path) for path in data if status.slots}
 
 
 def _check_inventory(findings: Findings, data: list[str]) -> Iterator[Problem]:
@@ -170,10 +164,8 @@ async def _try_network(group: AgentGroup, findings: Findings) -> bool:
         return True
     endpoints = await choose_endpoints(group)
     for agent, endpoint in endpoints.items():
-        findings.statuses[agent.host].interface, findings.statuses[agent.host].address = (
-            endpoint.interface,
-            endpoint.address,
-        )
+        status = findings.statuses[agent.host]
+        status.interface, status.address = endpoint.interface, endpoint.address
     blocked = await find_blocked_pairs(group, endpoints)
     for pair in blocked:
         findings.statuses[pair.source].cannot_reach.append(str(pair.target))
@@ -181,10 +173,7 @@ async def _try_network(group: AgentGroup, findings: Findings) -> bool:
         targets = list(dict.fromkeys(pair.target for pair in blocked))
         findings.problems.append(Problem("error", "network", targets, *describe_blocked_pairs(blocked)))
     else:
-        speeds = await measure_links(group, endpoints)
-        for host, speed in speeds.items():
-            findings.statuses[host].bits_per_second, findings.statuses[host].round_trip_seconds = speed
-        for problem in checks.check_bandwidth({host: speed.bits_per_second for host, speed in speeds.items()}):
+        for problem in checks.check_bandwidth(await _measure_links(group, endpoints, findings)):
             findings.statuses[problem.hosts[0]].slow = True
             findings.problems.append(problem)
     await group.each(lambda agent: agent.call("stop_listening"))
@@ -218,46 +207,36 @@ def _predict(workload: cost.Workload, findings: Findings) -> None:
         larger = [hosts for hosts in cost.PREDICTED_HOSTS if hosts > len(machines)]
         findings.outlook = {hosts: cost.predict(workload, [slowest] * hosts) for hosts in larger}
     else:
-        what, fix = (
-            "no link was measured, so there is no prediction",
-            "List at least two hosts that can connect to each other.",
-        )
+        what = "no link was measured, so there is no prediction"
+        fix = "List at least two hosts that can connect to each other."
         findings.problems.append(Problem("warning", "prediction", list(findings.statuses), what, fix))
 
 
-class LinkSpeed(NamedTuple):
-    bits_per_second: float
-    round_trip_seconds: float
-
-
-async def measure_links(group: AgentGroup, endpoints: dict[AgentConnection, Endpoint]) -> dict[Host, LinkSpeed]:
+async def _measure_links(
+    group: AgentGroup, endpoints: dict[AgentConnection, Endpoint], findings: Findings
+) -> dict[Host, float]:
     """A pair is as slow as its slower end, so each host is judged by its best partner, in its worse direction."""
     agents = list(group.agents)
     rounds = [{agents[receiver]: agents[sender] for receiver, sender in pairs} for pairs in plan_downloads(len(agents))]
-
-    async def ask_partners(
-        partners: dict[AgentConnection, AgentConnection], service: str, **arguments: float
-    ) -> dict[AgentConnection, float]:
-        async def call(agent: AgentConnection) -> float:
-            return (
-                await agent.call(service, endpoint=endpoints[partners[agent]], **arguments) if agent in partners else 0
-            )
-
-        return {agent: figure for agent, figure in (await group.each(call)).items() if agent in partners}
-
     round_trips, received, sent = (defaultdict[AgentConnection, list[float]](list) for _ in range(3))
-    for partners in rounds:
-        for agent, seconds in (await ask_partners(partners, "round_trip")).items():
-            round_trips[agent].append(seconds)
-    for partners in rounds:
-        for agent, rate in (await ask_partners(partners, "download_rate", seconds=0.5)).items():
-            received[agent].append(rate)
-            sent[partners[agent]].append(rate)
-    return {
-        agent.host: LinkSpeed(min(max(received[agent]), max(sent[agent])), min(round_trips[agent]))
-        for agent in group.agents
-        if sent[agent]
-    }
+
+    async def ping(partners: dict[AgentConnection, AgentConnection], agent: AgentConnection) -> None:
+        if agent in partners:
+            round_trips[agent].append(await agent.call("round_trip", endpoint=endpoints[partners[agent]]))
+
+    async def download(partners: dict[AgentConnection, AgentConnection], agent: AgentConnection) -> None:
+        if agent in partners:
+            received[agent].append(await agent.call("download_rate", endpoint=endpoints[partners[agent]], seconds=0.5))
+            sent[partners[agent]].append(received[agent][-1])
+
+    for measure, partners in itertools.product([ping, download], rounds):
+        await group.each(partial(measure, partners))
+    rates = {}
+    for agent in filter(sent.get, group.agents):
+        status = findings.statuses[agent.host]
+        rates[agent.host] = status.bits_per_second = min(max(received[agent]), max(sent[agent]))
+        status.round_trip_seconds = min(round_trips[agent])
+    return rates
 
 
 def plan_downloads(hosts: int) -> Iterator[list[tuple[int, int]]]:
@@ -283,8 +262,8 @@ async def run_all_reduce(group: AgentGroup, hostfile: Hostfile) -> protocol.Mess
         failure = await supervisor.watch()
         supervisor.stop_listening()
         if failure and failure.failed_worker:
-            last_line = failure.failed_worker.output.log_file.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise PacelineError(f"{failure.message} Its last line was: {last_line}")
+            printed = failure.failed_worker.output.log_file.read_bytes()
+            raise PacelineError(f"{failure.message} Its last line was: {last_line(printed)}")
         if failure:
             raise PacelineError(failure.message)
         result = job.log_file(RankInfo(0, len(workers))).read_bytes().rpartition(b"\nresult ")[2].splitlines()[0]
@@ -297,7 +276,7 @@ def count_parameters(model: str) -> int:
         return math.ceil(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]])
     result = subprocess.run([sys.executable, "-c", _COUNT_PARAMETERS_PROGRAM, model.lower()], capture_output=True)
     if result.returncode:
-        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = last_line(result.stderr)
         raise InputError(f"--model {model!r}: {reason}. Give a torchvision name, or a parameter count such as 25.6M.")
     return int(result.stdout)
 

@@ -17,11 +17,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from paceline.errors import InputError, PacelineError
 from paceline.launch.agent import protocol
 from paceline.runtime.ranks import RankInfo, ServerInfo
+
+Result = TypeVar("Result")
 
 FORMAT = 1
 
@@ -62,14 +64,13 @@ class JobFolder:
             machine = socket.gethostname()
             job._save(JobInfo(command, str(Path.cwd()), [], workers, time.time(), machine, os.getpid()))
         except OSError as error:
-            raise InputError(
-                f"cannot keep the job's logs in {_root()}: {error.strerror}. Set XDG_STATE_HOME to a writable folder."
-            ) from error
+            fix = "Set XDG_STATE_HOME to a writable folder."
+            raise InputError(f"cannot keep the job's logs in {state_folder()}: {error.strerror}. {fix}") from error
         return job
 
     @classmethod
     def all(cls) -> list[Self]:
-        paths = (file.parent for file in _root().glob("*/job.json") if file.parent.name.isdecimal())
+        paths = (file.parent for file in state_folder().glob("*/job.json") if file.parent.name.isdecimal())
         return [cls(path) for path in sorted(paths, key=lambda path: int(path.name))]
 
     @classmethod
@@ -77,17 +78,10 @@ class JobFolder:
         for job in cls.all():
             if job.name == name:
                 return job
-        raise InputError(f"there is no job {name!r} in {_root()}. `paceline jobs` lists them.")
+        raise InputError(f"there is no job {name!r} in {state_folder()}. `paceline jobs` lists them.")
 
     def describe(self) -> JobInfo:
-        file = self.path / "job.json"
-        try:
-            fields = json.loads(file.read_bytes())
-            if (found := fields.pop("format")) == FORMAT:
-                return JobInfo(**fields)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise PacelineError(f"{file} is damaged ({error}). Delete its folder.") from error
-        raise PacelineError(f"{file} has format {found}, and this paceline reads format {FORMAT}. Upgrade paceline.")
+        return read_versioned(self.path / "job.json", FORMAT, JobInfo, "Delete its folder.")
 
     def is_running(self) -> bool:
         # A lock, unlike a process id, cannot outlive its holder or be reused by another process.
@@ -151,9 +145,24 @@ class JobFolder:
             self._lock = None
 
     def _save(self, description: JobInfo) -> None:
-        draft = self.path / "job.json.new"
-        draft.write_text(json.dumps({"format": FORMAT, **asdict(description)}, indent=2))
-        draft.replace(self.path / "job.json")
+        write_versioned(self.path / "job.json", FORMAT, asdict(description))
+
+
+def read_versioned(file: Path, version: int, build: Callable[..., Result], fix: str) -> Result:
+    """`build` gets the fields that `write_versioned` was given. `fix` is the advice for a damaged file."""
+    try:
+        fields = json.loads(file.read_bytes())
+        if (found := fields.pop("format")) == version:
+            return build(**fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise PacelineError(f"{file} is damaged ({error}). {fix}") from error
+    raise PacelineError(f"{file} has format {found}, and this paceline reads format {version}. Upgrade paceline.")
+
+
+def write_versioned(file: Path, version: int, fields: dict[str, Any]) -> None:
+    draft = file.with_suffix(".new")
+    draft.write_text(json.dumps({"format": version, **fields}, indent=2))
+    draft.replace(file)
 
 
 def append(file: Path, data: bytes) -> None:
@@ -167,18 +176,18 @@ def append(file: Path, data: bytes) -> None:
         ) from error
 
 
-def _root() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "paceline", "jobs").absolute()
+def state_folder(name: str = "jobs") -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "paceline", name).absolute()
 
 
 def _make_next_folder() -> Path:
-    _root().mkdir(parents=True, exist_ok=True)
-    number = max((int(path.name) for path in _root().iterdir() if path.name.isdecimal()), default=0)
+    state_folder().mkdir(parents=True, exist_ok=True)
+    number = max((int(path.name) for path in state_folder().iterdir() if path.name.isdecimal()), default=0)
     while True:
         number += 1
         with suppress(FileExistsError):
-            (_root() / str(number)).mkdir(mode=0o700)
-            return _root() / str(number)
+            (state_folder() / str(number)).mkdir(mode=0o700)
+            return state_folder() / str(number)
 
 
 def show_journal(job: JobFolder, follow: bool = True, until: str = "end") -> int | None:

@@ -7,16 +7,16 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from paceline import log
 from paceline.errors import InputError, PacelineError
@@ -27,7 +27,7 @@ from paceline.launch.connection import agent_command
 from paceline.launch.hosts import MAX_WORKERS_PER_HOST, Host, Hostfile, Placement, place, place_again
 from paceline.launch.jobs import JobFolder, show_journal
 from paceline.launch.spec import SERVER_COMMAND, JobSpec
-from paceline.launch.transport import LocalTransport, Transport
+from paceline.launch.transport import Transport
 from paceline.runtime.ranks import current_rank_info
 from paceline.runtime.rendezvous import rendezvous_variables
 from paceline.runtime.sitehook import worker_folder
@@ -82,29 +82,26 @@ class Launcher(ABC):
         """Give back everything that `run` acquired, however far it got. Signals do not interrupt this."""
 
 
-class AgentLauncher(Launcher):
+class AgentLauncher(Launcher, Transport):
     """A launcher that starts an agent on each host and controls it through its standard input and output.
 
-    A subclass calls `use_hosts` once: in `plan`, or in `run` if it must first acquire the hosts.
+    A subclass that has no `known_hosts` calls `use_hosts` once it has acquired them.
     """
 
-    @classmethod
-    def on(cls, spec: JobSpec, transport: Transport, hostfile: Hostfile, placement: Placement | None = None) -> Self:
-        """A launcher that is ready to run, for callers that have no command line."""
-        launcher = cls()
-        launcher.plan(spec)
-        launcher.use_hosts(transport, hostfile, placement)
-        return launcher
+    def plan(self, spec: JobSpec) -> None:
+        super().plan(spec)
+        if self.known_hosts:
+            self.use_hosts(self.known_hosts)
 
-    def use_hosts(self, transport: Transport, hostfile: Hostfile, placement: Placement | None = None) -> None:
-        self._transport, self._hostfile = transport, hostfile
+    def use_hosts(self, hostfile: Hostfile, placement: Placement | None = None) -> None:
+        self._hostfile = hostfile
         self.placement = placement or place(hostfile, self.spec.workers, self.spec.servers)
         self._last_placement = self.placement
 
     def describe(self) -> str:
         lines = [f"# {self.placement}"]
         for host in self.placement.hosts:
-            lines.append(shlex.join(agent_command(self._transport, host)))
+            lines.append(shlex.join(agent_command(self, host)))
             lines += [f"#   {place}: {shlex.join(self.spec.command)}" for place in self.placement.workers.get(host, ())]
             lines += [f"#   {place}: {shlex.join(SERVER_COMMAND)}" for place in self.placement.servers.get(host, ())]
         return "\n".join(lines)
@@ -114,7 +111,7 @@ class AgentLauncher(Launcher):
         spec = self.spec.restarted(restart) if restart else self.spec
         hosts = self._hostfile.hosts if restart else self.placement.hosts
         # Each attempt has its own agents, so that nothing is left over from the one before.
-        async with AgentGroup.connect(self._transport, spec.setup, hosts) as group:
+        async with AgentGroup.connect(self, spec.setup, hosts) as group:
             await (self._prepare_restart(group, job) if restart else self._prepare(group, job))
             supervisor = None
             try:
@@ -137,8 +134,10 @@ class AgentLauncher(Launcher):
         program, *arguments = self.spec.command
         workers = group.subset([agent for agent in group.agents if agent.host in self.placement.workers])
         problems = list(checks.check_environment(group.without_environment))
-        if not self._transport.is_local:
-            problems += await _compare_versions(group, self.placement.server_hosts)
+        if not self.is_local:
+            versions = await group.all(lambda agent: agent.call("versions"))
+            by_host = {agent.host: found for agent, found in versions.items()}
+            problems += checks.check_versions(by_host, self.placement.server_hosts)
             problems += await _compare_files(workers, arguments)
         for problem in problems:
             job.notify(f"warning: {problem}")
@@ -167,18 +166,17 @@ class AgentLauncher(Launcher):
 
 @dataclass
 class LocalLauncher(AgentLauncher):
-    @cached_property
-    def known_hosts(self) -> Hostfile:
-        return Hostfile()
+    known_hosts = Hostfile()
+    is_local = True
 
-    def plan(self, spec: JobSpec) -> None:
-        super().plan(spec)
-        self.use_hosts(LocalTransport(), self.known_hosts)
+    def python_command(self, host: Host, arguments: list[str]) -> list[str]:
+        return [sys.executable, *arguments]
 
+    def rsync_destination(self, host: Host, folder: str) -> list[str]:
+        return [folder]
 
-async def _compare_versions(group: AgentGroup, server_hosts: Collection[Host]) -> list[checks.Problem]:
-    versions = await group.all(lambda agent: agent.call("versions"))
-    return list(checks.check_versions({agent.host: found for agent, found in versions.items()}, server_hosts))
+    def suggest_fix(self, host: Host, error_text: str) -> str:
+        return f"Check that {sys.executable} runs, and that the folder for temporary files is writable."
 
 
 async def _compare_files(group: AgentGroup, arguments: list[str]) -> list[checks.Problem]:
@@ -256,22 +254,17 @@ def _run_to_the_end(launcher: Launcher, job: JobFolder, interruptions: list[str]
         asyncio.run(_run_until_interrupted(launcher, job, interruptions))
     except PacelineError as error:
         errors.append(error)
-    except BaseException as bug:
-        for problem in _release(launcher, job):
-            bug.add_note(str(problem))  # It may say what is still being billed.
-        raise
-    errors += _release(launcher, job)
+    finally:
+        bug = sys.exception()
+        try:
+            launcher.release(job)
+        except PacelineError as error:
+            errors.append(error)
+            if bug:
+                bug.add_note(str(error))  # It may say what is still being billed.
     status = errors[0].status if errors else 0
     job.finish(status, "\n".join(map(str, errors)) or None, stopped=bool(status and interruptions))
     return status
-
-
-def _release(launcher: Launcher, job: JobFolder) -> list[PacelineError]:
-    try:
-        launcher.release(job)
-    except PacelineError as error:
-        return [error]
-    return []
 
 
 async def _run_until_interrupted(launcher: Launcher, job: JobFolder, interruptions: list[str]) -> None:
@@ -325,8 +318,10 @@ def fan_out(command: list[str], count: int) -> int:
     placement = Placement({Host("localhost"): place.split(count)})
     has_company = place.world_size > 1 or os.environ.get("PACELINE_SERVERS", "0") not in ("", "0")
     os.environ.update(rendezvous_variables(place))  # The new ranks cannot tell that srun or mpirun started the job.
-    spec = JobSpec(command, count, joins_outer_job=has_company)
-    return run_in_foreground(AgentLauncher.on(spec, LocalTransport(), Hostfile(), placement))
+    launcher = LocalLauncher()
+    launcher.plan(JobSpec(command, count, joins_outer_job=has_company))
+    launcher.use_hosts(Hostfile(), placement)
+    return run_in_foreground(launcher)
 
 
 def _ask_agent(folder: Path, command: list[str], count: int) -> int:

@@ -33,7 +33,7 @@ from paceline.launch.agent import environment, protocol
 from paceline.launch.agent.environment import Entry
 from paceline.launch.connection import AgentConnection, ConnectionDropped, HostError
 from paceline.launch.hosts import Host
-from paceline.launch.transport import Transport
+from paceline.launch.transport import Transport, capture
 from paceline.text import format_list
 
 _SETTINGS = re.compile(r"\.(ya?ml|toml|cfg|ini|gin|jsonnet)$")
@@ -74,8 +74,7 @@ class History:
     """The size and time of every file that this machine has sent to a folder of one path, on any host."""
 
     def __init__(self, folder: str) -> None:
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "paceline")
-        self._file = state / "sent" / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.jsonl"
+        self._file = jobs.state_folder("sent") / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.jsonl"
         self.stamps: dict[str, set[tuple[int, int]]] = {}
         for line in self._file.read_bytes().splitlines() if self._file.exists() else []:
             with suppress(ValueError):  # A full disk can cut a line short.
@@ -285,9 +284,7 @@ def _digest(name: str) -> str:
     try:
         return environment.file_digest(Path(name))
     except OSError as error:
-        raise InputError(
-            f"cannot read {name} ({error.strerror}). Make it readable, or add it to .gitignore."
-        ) from error
+        raise InputError(f"cannot read {name} ({error.strerror}). Make it readable, or have git ignore it.") from error
 
 
 def _parents(name: str) -> list[str]:
@@ -315,10 +312,6 @@ class Listing:
     """Those of `files` that have been added to git."""
     secrets: list[str] = field(default_factory=list)
     """The files that are left out only because they look like credentials."""
-
-
-def list_files(folder: Path) -> list[str]:
-    return read_listing(folder).files
 
 
 def read_listing(folder: Path) -> Listing:
@@ -376,21 +369,11 @@ async def copy_files(files: list[str], transport: Transport, host: Host, folder:
     """Send these files of the working folder to `folder` on `host`, in place of any that are there."""
     options = ["--links", "--perms", "--times", "--ignore-times", "--protect-args", "--from0", "--files-from=-"]
     options.append(f"--timeout={math.ceil(min(timeout_seconds, 86_400))}")
-    rsync = await asyncio.create_subprocess_exec(
-        *["rsync", *options, ".", *transport.rsync_destination(host, f"{folder}/")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-    )
-    try:
-        # A leading # would start a comment, and a leading ./ would give `folder` this folder's permissions.
-        _, printed = await rsync.communicate(b"".join(os.fsencode(f"/{name}\0") for name in files))
-    finally:
-        if rsync.returncode is None:
-            rsync.terminate()
-            await rsync.wait()
+    # A leading # would start a comment, and a leading ./ would give `folder` this folder's permissions.
+    names = b"".join(os.fsencode(f"/{name}\0") for name in files)
+    rsync = await capture(["rsync", *options, ".", *transport.rsync_destination(host, f"{folder}/")], names)
     if rsync.returncode:
-        error_text = os.fsdecode(printed)
+        error_text = os.fsdecode(rsync.stderr)
         error = ConnectionDropped if transport.was_dropped(error_text) else HostError
         fix = f"Check that it is installed there, and that {folder} is writable and has room."
         raise error(host, f"rsync failed ({rsync_reason(error_text)})", fix)

@@ -1,17 +1,24 @@
-"""A transport runs a command on a host with pipes attached. It knows nothing about jobs."""
+"""Running commands, on a job's hosts or on this machine. Nothing here knows about jobs."""
 
+import asyncio
 import ctypes
+import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import IO, TypeVar
 
 from paceline.errors import InputError, PacelineError
 from paceline.launch.hosts import Host
+
+Result = TypeVar("Result")
 
 # The launcher's own Python where the host has it, else any, so that the agent can say what is missing.
 # `:=` needs 3.8, as the agent does.
@@ -29,6 +36,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Transport(ABC):
+    """The part of a launcher that runs a command on a host, with pipes attached."""
+
     is_local = False
     """The commands that it starts have the launcher's variables, files and software."""
     is_scheduled = False
@@ -96,7 +105,7 @@ def run_command(*command: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
@@ -107,14 +116,50 @@ def run_command(*command: str) -> subprocess.CompletedProcess[str]:
         raise PacelineError(f"{command[0]} has not answered in {_ANSWER_SECONDS} s. Check the cluster.") from error
 
 
-class LocalTransport(Transport):
-    is_local = True
+@asynccontextmanager
+async def running(
+    *command: str, stdin: int | IO[bytes] = PIPE, stdout: int | IO[bytes] = PIPE, end_with: int = signal.SIGTERM
+) -> AsyncIterator[Process]:
+    """Start a command that Ctrl-C does not reach. Leaving the block ends it, and what it has started."""
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=stdin, stdout=stdout, stderr=PIPE, start_new_session=True, limit=1 << 23
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, end_with)
+            if process.stdout:
+                await process.stdout.read()
+            await process.wait()
 
-    def python_command(self, host: Host, arguments: list[str]) -> list[str]:
-        return [sys.executable, *arguments]
 
-    def rsync_destination(self, host: Host, folder: str) -> list[str]:
-        return [folder]
+async def capture(command: list[str], stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    async with running(*command) as process:
+        stdout, stderr = await process.communicate(stdin)
+    return subprocess.CompletedProcess(command, await process.wait(), stdout, stderr)
 
-    def suggest_fix(self, host: Host, error_text: str) -> str:
-        return f"Check that {sys.executable} runs, and that the folder for temporary files is writable."
+
+@asynccontextmanager
+async def in_background(*actions: Awaitable[Result]) -> AsyncIterator[list[asyncio.Future[Result]]]:
+    """Run these until the block ends."""
+    tasks: list[asyncio.Future[Result]] = [asyncio.ensure_future(action) for action in actions]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_all(actions: Iterable[Awaitable[Result]]) -> list[Result]:
+    """The first failure ends the others."""
+    async with in_background(*actions) as tasks:
+        return await asyncio.gather(*tasks)
+
+
+def last_line(text: bytes) -> str:
+    """What a command printed last, for use inside a message."""
+    line = text.decode(errors="replace").strip().rpartition("\n")[2]
+    return line.strip().removeprefix("error: ").rstrip(".") or "no error message"

@@ -117,18 +117,14 @@ class Agent:
             silence = f"heard nothing from the launcher for {protocol.AGENT_TIMEOUT_SECONDS:g} s"
             with suppress(OSError):
                 os.write(2, f"its agent {f'got {self._signal.name}' if self._signal else silence}\n".encode())
-        self.workers.request_stop()
-        deadline = protocol.StopDeadline(self._stop_seconds, self._saving_seconds)
-        while os.getppid() == self._reaper:
-            stop_status = self.workers.stop_status()
-            overdue_seconds = deadline.overdue_seconds(stop_status["saving"])
+        for status, overdue_seconds in self.workers.wind_down(self._stop_seconds, self._saving_seconds):
             is_alone = self._disconnected or self._is_launcher_silent()
             # During a preemption, the launcher would stop waiting for every host if this one exited early.
             is_awaited = is_preemption and not is_alone
             serves = self.workers.serves_other_hosts() and overdue_seconds < _REMOTE_SAVING_SECONDS * is_alone
-            if not (is_awaited or serves or (stop_status["running"] and overdue_seconds < 0)):
+            is_needed = is_awaited or serves or (status["running"] and overdue_seconds < 0)
+            if not is_needed or os.getppid() != self._reaper:
                 return
-            time.sleep(0.1)
 
     def _listen(self) -> None:
         with suppress(ValueError):  # The launcher died in the middle of a line.

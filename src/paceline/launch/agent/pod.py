@@ -291,20 +291,15 @@ class Pod:
 
     def _stop_workers(self) -> None:
         """Give the workers time to save. They may need the servers for that, which exit by themselves afterwards."""
-        self._workers.request_stop()
-        deadline = protocol.StopDeadline(
-            self._options.stop_timeout, math.inf
-        )  # The kubelet limits the time for saving.
         was_saving = False
-        while deadline.overdue_seconds(was_saving) < 0:
+        # The kubelet limits the time for saving.
+        for status, overdue_seconds in self._workers.wind_down(self._options.stop_timeout, math.inf):
             self._tick()
-            stop_status = self._workers.stop_status()
-            if not (stop_status["running"] or self._unfinished):
+            if overdue_seconds >= 0 or not (status["running"] or self._unfinished):
                 return
-            saving = stop_status["saving"]
-            if saving != was_saving:
-                was_saving = saving
-                self._log.write({"kind": "saving", "saving": saving})
+            if status["saving"] != was_saving:
+                was_saving = status["saving"]
+                self._log.write({"kind": "saving", "saving": was_saving})
 
     def _tick(self) -> None:
         time.sleep(_TICK_SECONDS)

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -97,6 +97,15 @@ class Workers:
             for pid in self._asked_to_stop
         )
         return {"running": running, "saving": running and any(self._scratch.glob(f"*/{sitehook.SAVING_PREFIX}*"))}
+
+    def wind_down(self, stop_seconds: float, saving_seconds: float) -> Iterator[tuple[protocol.Message, float]]:
+        """Ask the workers to stop, and keep yielding their `stop_status` and how many seconds they are overdue."""
+        self.request_stop()
+        deadline = protocol.StopDeadline(stop_seconds, saving_seconds)
+        while True:
+            status = self.stop_status()
+            yield status, deadline.overdue_seconds(status["saving"])
+            time.sleep(0.1)
 
     def serves_other_hosts(self) -> bool:
         """Whether workers elsewhere may need a server here in order to save. It exits by itself once they have left."""

@@ -12,7 +12,7 @@ from paceline.errors import InputError
 from paceline.launch.hosts import Host, Hostfile
 from paceline.launch.launcher import AgentLauncher
 from paceline.launch.spec import JobSpec
-from paceline.launch.transport import Transport, remote_python, require_programs, rsync_through
+from paceline.launch.transport import remote_python, require_programs, rsync_through
 from paceline.text import read_small_text
 
 # The queue and the processors follow.
@@ -22,44 +22,21 @@ _GRANTED_HERE = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|SGE_HGR_.*|SGE_GPU"
 
 @dataclass
 class GridEngineLauncher(AgentLauncher):
+    is_scheduled = True
+
     @cached_property
     def known_hosts(self) -> Hostfile:
         return granted_hosts()
 
     def plan(self, spec: JobSpec) -> None:
-        super().plan(spec)
         # Grid Engine would not stop the job from using cores that it has given to others.
         if spec.workers > (slots := sum(self.known_hosts.slots.values())):
             raise InputError(
                 f"-n {spec.workers} is more workers than the {slots} slots in PE_HOSTFILE. "
                 "Lower it, or raise qsub's -pe."
             )
-        self.use_hosts(GridEngineTransport(), self.known_hosts)
-
-
-def granted_hosts() -> Hostfile:
-    """A host has a line for each of its queues, and their slots add up."""
-    if not (path := os.getenv("PE_HOSTFILE")):
-        raise InputError(
-            "--launcher sge runs inside a parallel job, and PE_HOSTFILE is not set. Put this command in a script, "
-            "and submit that with `qsub -cwd -notify -pe ENVIRONMENT SLOTS SCRIPT`. `qconf -spl` lists environments."
-        )
-    slots = Counter[Host]()
-    for number, line in enumerate(read_small_text(Path(path), "PE_HOSTFILE=").splitlines(), start=1):
-        if match := _LINE.fullmatch(line):
-            slots[Host(match["name"])] += int(match["slots"])
-        elif line.strip():
-            raise InputError(f"{path}, line {number}: {line[:80]!r} is not `HOST SLOTS ...`. Check PE_HOSTFILE.")
-    if not slots:
-        raise InputError(f"{path} names no hosts. Check PE_HOSTFILE.")
-    return Hostfile("PE_HOSTFILE", dict(slots))
-
-
-class GridEngineTransport(Transport):
-    is_scheduled = True
-
-    def __init__(self) -> None:
         require_programs("sge", ["qrsh"], "Source Grid Engine's settings.sh in the job's script.")
+        super().plan(spec)
 
     def python_command(self, host: Host, arguments: list[str]) -> list[str]:
         return [*self._qrsh(host), *remote_python(arguments)]
@@ -78,3 +55,21 @@ class GridEngineTransport(Transport):
         local = [name for name, value in sorted(os.environ.items()) if value and _GRANTED_HERE.fullmatch(name)]
         unset = [word for name in local for word in ("-u", name)]
         return [*(["env", *unset] if unset else []), "qrsh", "-inherit", "-noshell", "-V", host.name]
+
+
+def granted_hosts() -> Hostfile:
+    """A host has a line for each of its queues, and their slots add up."""
+    if not (path := os.getenv("PE_HOSTFILE")):
+        raise InputError(
+            "--launcher sge runs inside a parallel job, and PE_HOSTFILE is not set. Put this command in a script, "
+            "and submit that with `qsub -cwd -notify -pe ENVIRONMENT SLOTS SCRIPT`. `qconf -spl` lists environments."
+        )
+    slots = Counter[Host]()
+    for number, line in enumerate(read_small_text(Path(path), "PE_HOSTFILE=").splitlines(), start=1):
+        if match := _LINE.fullmatch(line):
+            slots[Host(match["name"])] += int(match["slots"])
+        elif line.strip():
+            raise InputError(f"{path}, line {number}: {line[:80]!r} is not `HOST SLOTS ...`. Check PE_HOSTFILE.")
+    if not slots:
+        raise InputError(f"{path} names no hosts. Check PE_HOSTFILE.")
+    return Hostfile("PE_HOSTFILE", dict(slots))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from paceline.errors import InputError, PacelineError
 from paceline.flags import option
@@ -18,7 +18,6 @@ from paceline.launch.jobs import JobFolder
 from paceline.launch.launcher import AgentLauncher
 from paceline.launch.spec import SERVER_COMMAND, WORKERS_PER_HOST_FLAG, JobSpec
 from paceline.launch.transport import (
-    Transport,
     die_with_parent,
     remote_python,
     require_programs,
@@ -41,35 +40,11 @@ _HOLD = ["sh", "-c", f'echo "paceline holds {" ".join(f"${name}" for name in _GR
 _PROGRAMS = ["salloc", "sbatch", "scontrol", "squeue", "srun"]
 
 
-@dataclass(frozen=True)
-class Allocation(Transport):
-    """Each agent is a job step of one task, with all that the job has on its node."""
-
+class Allocation(NamedTuple):
     job_id: str
     hostfile: Hostfile
     gpus: Mapping[Host, int]
     cpus: int
-    is_scheduled = True
-
-    def python_command(self, host: Host, arguments: list[str]) -> list[str]:
-        return [*self._srun(host), *remote_python(arguments)]
-
-    def rsync_destination(self, host: Host, folder: str) -> list[str]:
-        return rsync_through([*self._srun(host), "--unbuffered"], folder)
-
-    def suggest_fix(self, host: Host, error_text: str) -> str:
-        return f"Check `scontrol show job {self.job_id}` and `scontrol show node {host}`, and that python3 is there."
-
-    def error_line(self, error_lines: list[str]) -> str:
-        # srun adds the task's exit status to whatever the task said.
-        return next((line for line in reversed(error_lines) if ": task 0: " not in line), error_lines[-1])
-
-    def _srun(self, host: Host) -> list[str]:
-        unset = [word for name in sorted(os.environ) if _TASK_SHAPE.fullmatch(name) for word in ("-u", name)]
-        step = [f"--jobid={self.job_id}", f"--nodelist={host}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
-        gpus = [f"--gres=gpu:{self.gpus[host]}"] if self.gpus.get(host) else []
-        plain = ["--cpu-bind=none", "--mpi=none", "--export=ALL", "--chdir=/", "--quiet", "--job-name=paceline"]
-        return [*(["env", *unset] if unset else []), "srun", *step, *gpus, *plain]
 
 
 def read_allocation(variables: Mapping[str, str]) -> Allocation:
@@ -107,21 +82,18 @@ class SlurmLauncher(AgentLauncher):
 
     workers_per_host: int | None = WORKERS_PER_HOST_FLAG
     slurm_options: str | None = option('Slurm: for salloc, such as "--time=60 --gpus-per-task=1".', "TEXT")
+    is_scheduled = True
 
     def __post_init__(self) -> None:
-        self._current = read_allocation(os.environ) if os.getenv("SLURM_JOB_ID") else None
+        self._is_inside = bool(os.getenv("SLURM_JOB_ID"))
+        self._allocation = read_allocation(os.environ) if self._is_inside else Allocation("JOB", Hostfile(), {}, 0)
+        self.known_hosts = self._allocation.hostfile if self._is_inside else None
         self._salloc: subprocess.Popen[bytes] | None = None
 
-    @cached_property
-    def known_hosts(self) -> Hostfile | None:
-        return self._current.hostfile if self._current else None
-
     def plan(self, spec: JobSpec) -> None:
+        if self._is_inside:
+            self._check_fits(self._allocation, spec.workers)
         super().plan(spec)
-        if self._current:
-            self._check_fits(self._current)
-            self.use_hosts(self._current, self._current.hostfile)
-            return
         shape = [f"--ntasks={spec.workers + spec.servers}"]
         if per_host := self.workers_per_host:
             nodes, tasks = -(-spec.workers // per_host) + spec.servers, min(spec.workers, per_host)
@@ -131,9 +103,9 @@ class SlurmLauncher(AgentLauncher):
         self._request = ["--job-name=paceline", *shape, *["--no-kill"] * bool(spec.max_restarts), *options]
 
     def describe(self) -> str:
-        if self._current:
+        if self._is_inside:
             return super().describe()
-        srun = Allocation("JOB", Hostfile(), {}, 0).python_command(Host("NODE"), ["..."])
+        srun = self.python_command(Host("NODE"), ["..."])
         lines = [shlex.join(["salloc", *self._request, *_HOLD]), "# and on each node, an agent:", shlex.join(srun)]
         lines += ["# which start:", f"#   {format_count(self.spec.workers, 'worker')}: {shlex.join(self.spec.command)}"]
         if self.spec.servers:
@@ -144,20 +116,18 @@ class SlurmLauncher(AgentLauncher):
         _require_slurm()
         _require_version(self.spec)
         # salloc would wait forever for more nodes than the cluster has.
-        if (
-            not self._current
-            and (trial := run_command("sbatch", "--test-only", "--wrap=true", *self._request)).returncode
-        ):
+        trial = None if self._is_inside else run_command("sbatch", "--test-only", "--wrap=true", *self._request)
+        if trial and trial.returncode:
             raise InputError(
                 f"Slurm refuses `{shlex.join(self._request)}` ({_reason(trial.stderr)}). "
                 "See what it has with `sinfo`, and change -n, -s, --workers-per-host or --slurm-options."
             )
 
     async def run(self, job: JobFolder) -> None:
-        if not self._current:
-            allocation = await asyncio.to_thread(read_allocation, await self._await_grant(job))
-            job.notify(f"Slurm job {allocation.job_id} has begun")
-            self.use_hosts(allocation, allocation.hostfile)
+        if not self._is_inside:
+            self._allocation = await asyncio.to_thread(read_allocation, await self._await_grant(job))
+            job.notify(f"Slurm job {self._allocation.job_id} has begun")
+            self.use_hosts(self._allocation.hostfile)
         await super().run(job)
 
     def release(self, job: JobFolder) -> None:
@@ -171,7 +141,30 @@ class SlurmLauncher(AgentLauncher):
             salloc.kill()
             raise PacelineError("Slurm has not taken its nodes back. Find the job with `squeue`, and `scancel` it.")
 
-    def _check_fits(self, allocation: Allocation) -> None:
+    def python_command(self, host: Host, arguments: list[str]) -> list[str]:
+        return [*self._srun(host), *remote_python(arguments)]
+
+    def rsync_destination(self, host: Host, folder: str) -> list[str]:
+        return rsync_through([*self._srun(host), "--unbuffered"], folder)
+
+    def suggest_fix(self, host: Host, error_text: str) -> str:
+        job_id = self._allocation.job_id
+        return f"Check `scontrol show job {job_id}` and `scontrol show node {host}`, and that python3 is there."
+
+    def error_line(self, error_lines: list[str]) -> str:
+        # srun adds the task's exit status to whatever the task said.
+        return next((line for line in reversed(error_lines) if ": task 0: " not in line), error_lines[-1])
+
+    def _srun(self, host: Host) -> list[str]:
+        """Each agent is a job step of one task, with all that the job has on its node."""
+        unset = [word for name in sorted(os.environ) if _TASK_SHAPE.fullmatch(name) for word in ("-u", name)]
+        job_id = self._allocation.job_id
+        step = [f"--jobid={job_id}", f"--nodelist={host}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
+        gpus = [f"--gres=gpu:{count}"] if (count := self._allocation.gpus.get(host)) else []
+        plain = ["--cpu-bind=none", "--mpi=none", "--export=ALL", "--chdir=/", "--quiet", "--job-name=paceline"]
+        return [*(["env", *unset] if unset else []), "srun", *step, *gpus, *plain]
+
+    def _check_fits(self, allocation: Allocation, workers: int) -> None:
         if self.workers_per_host or self.slurm_options:
             raise InputError(
                 f"--workers-per-host and --slurm-options describe a new allocation, but this is Slurm job "
@@ -181,9 +174,9 @@ class SlurmLauncher(AgentLauncher):
         if (tasks := os.getenv("SLURM_STEP_NUM_TASKS", "1")) != "1" and "SLURM_PTY_PORT" not in os.environ:
             raise InputError(f"srun has started {tasks} launchers, but one starts all the workers. Remove srun.")
         # A job that asks only for GPUs may get fewer CPUs than GPUs.
-        if self.spec.workers > max(allocation.cpus, sum(allocation.gpus.values())):
+        if workers > max(allocation.cpus, sum(allocation.gpus.values())):
             raise InputError(
-                f"-n {self.spec.workers} is more workers than the {format_count(allocation.cpus, 'CPU')} of Slurm job "
+                f"-n {workers} is more workers than the {format_count(allocation.cpus, 'CPU')} of Slurm job "
                 f"{allocation.job_id}. Lower -n, or ask Slurm for more tasks or CPUs."
             )
 
@@ -208,9 +201,7 @@ class SlurmLauncher(AgentLauncher):
                 raise PacelineError(f"Slurm gave no allocation ({_reason(output)}). See {job.path / 'salloc.log'}.")
             if time.monotonic() > next_look and (queued := re.search(r"job allocation (\d+)", output)):
                 next_look = time.monotonic() + 30
-                answer = await asyncio.to_thread(
-                    run_command, "squeue", "--noheader", "--format=%r", f"--jobs={queued[1]}"
-                )
+                answer = await asyncio.to_thread(run_command, "squeue", "-h", "--format=%r", f"--jobs={queued[1]}")
                 if (reason := answer.stdout.strip()) not in ("", last_reason):
                     job.notify(f"Slurm job {queued[1]} is waiting to begin (reason: {reason})")
                     job.record("started")  # A job can be queued for days, and --detach must return sooner.

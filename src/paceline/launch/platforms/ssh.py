@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,8 @@ from pathlib import Path
 from paceline.errors import InputError
 from paceline.launch.hosts import Host, Hostfile, read_hostfile
 from paceline.launch.launcher import AgentLauncher
-from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG, JobSpec
-from paceline.launch.transport import MARKED_RSYNC, Transport, remote_python, rsync_shell, split_words
+from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG
+from paceline.launch.transport import MARKED_RSYNC, remote_python, rsync_shell, split_words
 
 # ssh keeps the first value that it is given, so those in --ssh-command win over these.
 _OPTIONS = ["BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10", "RequestTTY=no"]
@@ -40,13 +41,8 @@ class SshLauncher(AgentLauncher):
             raise InputError("--launcher ssh needs hosts. List them in a file, one a line, and name it with -H.")
         return read_hostfile(self.hostfile)
 
-    def plan(self, spec: JobSpec) -> None:
-        super().plan(spec)
-        self.use_hosts(SshTransport(self.ssh_command or "ssh"), self.known_hosts)
-
-
-class SshTransport(Transport):
-    def __init__(self, command: str) -> None:
+    def __post_init__(self) -> None:
+        command = self.ssh_command or "ssh"
         self._words = split_words("--ssh-command", command)
         if not self._words or not shutil.which(self._words[0]):
             raise InputError(f"cannot find the program in {command!r}. Install OpenSSH, or correct --ssh-command.")
@@ -70,13 +66,13 @@ class SshTransport(Transport):
     def suggest_fix(self, host: Host, error_text: str) -> str:
         general = "Check that the host is up and that `{ssh}` works, or take it out of the hostfile."
         advice = next((advice for symptom, advice in _FIXES.items() if symptom in error_text), general)
-        return advice.format(ssh=shlex.join([*self._client(host, []), host.name]))
+        return advice.format(ssh=self.login(host))
 
-    def client(self, host: Host) -> list[str]:
+    def login(self, host: Host) -> str:
+        return shlex.join([*self.client(host, ()), host.name])
+
+    def client(self, host: Host, options: Sequence[str] = _OPTIONS) -> list[str]:
         """ssh and its options, up to the host's name."""
-        return self._client(host, _OPTIONS)
-
-    def _client(self, host: Host, options: list[str]) -> list[str]:
         user = ["-l", host.user] if host.user else []
         port = ["-p", str(host.port)] if host.port else []
         return [*self._words, *user, *port, *(word for option in options for word in ("-o", option))]

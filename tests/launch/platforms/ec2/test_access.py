@@ -7,6 +7,7 @@ from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2 import access
 from paceline.launch.platforms.ec2.access import InstanceSsh, Keys
 from paceline.launch.platforms.ec2.options import Ec2Options
+from paceline.launch.transport import in_background
 
 
 def test_a_private_image_is_pulled_with_the_instances_own_role(tmp_path):
@@ -37,7 +38,7 @@ RUN_THE_LAST_WORD = 'for word; do :; done; exec sh -c "$word"'
 def test_a_login_that_a_jump_host_drops_is_tried_again(tmp_path, pauses):
     drop = "echo 'kex_exchange_identification: Connection closed by remote host' >&2; exit 255"
     ssh = stand_in_for_ssh(tmp_path, f"echo >> tries; [ $(wc -l < tries) = 3 ] || {{ {drop}; }}; {RUN_THE_LAST_WORD}")
-    assert asyncio.run(ssh.run(Host("instance"), "echo here", "", "")) == b"here\n"
+    assert asyncio.run(ssh.shell(Host("instance"), "echo here", "", "")) == b"here\n"
 
 
 def test_a_host_that_hangs_does_not_end_the_renewal_of_the_others_leases(tmp_path, monkeypatch):
@@ -47,10 +48,10 @@ def test_a_host_that_hangs_does_not_end_the_renewal_of_the_others_leases(tmp_pat
     (renewals := tmp_path / "renewals").touch()
 
     async def renew_twice():
-        renewing = asyncio.create_task(access.renew_leases(ssh, [Host("hung"), Host("sound")]))
-        while renewals.stat().st_size < 2:
-            await asyncio.sleep(0.05)
-        assert not renewing.done()
-        await access.cancel_all([renewing])
+        ssh.instance_ids = {Host("hung"): "i-0", Host("sound"): "i-1"}
+        async with in_background(ssh.renew_leases()) as (renewing,):
+            while renewals.stat().st_size < 2:
+                await asyncio.sleep(0.05)
+            assert not renewing.done()
 
     asyncio.run(asyncio.wait_for(renew_twice(), 60))

@@ -29,7 +29,7 @@ def test_a_job_adds_checkpoints_only_to_a_run_that_it_was_sent(tmp_path, monkeyp
     monkeypatch.chdir(here)
     sent = destination.stamp([], [in_checkpoint(1)] * was_sent)
     record = FetchRecord({}, "", {"i-0": "rank-0"}, ["i-0"], sent)
-    target = Destination(here, sent, record.fetched, record, JobFolder(tmp_path / "7"), said.append)
+    target = Destination(here, record, JobFolder(tmp_path / "7"), said.append)
     for name in in_checkpoint(2), in_checkpoint(3):
         make_tree(tmp_path, {"arrival": b"later"})
         present = {name: destination.stamp([tmp_path / "arrival"], []).popitem()[1]}

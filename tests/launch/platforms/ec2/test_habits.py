@@ -68,7 +68,7 @@ def script(aws):
 
 @pytest.fixture
 def create(aws):
-    creation = Creation(aws, CreateRequests(PLAN, LABEL), Removal(aws, LABEL.name, [], print), print)
+    creation = Creation(aws, CreateRequests(PLAN, LABEL), Removal(aws, LABEL.name, [], print))
     return lambda: [instance["InstanceId"] for instance in creation.run("key", "data")]
 
 

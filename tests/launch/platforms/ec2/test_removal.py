@@ -121,7 +121,7 @@ def test_a_failure_at_any_step_of_the_set_up_leaves_nothing(launch, cloud, user,
 
 
 def test_a_fault_of_the_launchers_own_leaves_nothing(launch, cloud, monkeypatch):
-    monkeypatch.setattr("paceline.launch.platforms.ec2.cluster.address_of", None)
+    monkeypatch.setattr("paceline.launch.platforms.ec2.address_of", None)
     with pytest.raises(TypeError):
         launch("--yes")
     assert cloud.changes("RunInstances")

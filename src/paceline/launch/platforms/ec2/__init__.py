@@ -3,22 +3,41 @@
 import asyncio
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from typing import NamedTuple
+from functools import partial
 
 from paceline.errors import InputError, PacelineError
-from paceline.launch.hosts import Hostfile
+from paceline.launch.hosts import Host, Hostfile
 from paceline.launch.jobs import JobFolder
-from paceline.launch.launcher import AgentLauncher
-from paceline.launch.platforms.ec2.access import LEASE_SECONDS, InstanceSsh, cancel_all, renew_leases, run_all
-from paceline.launch.platforms.ec2.aws import CLUSTER, NOT_PERMITTED, SPOT_REQUEST, Aws, AwsError, ClusterTags, Reply
-from paceline.launch.platforms.ec2.cluster import Ec2Cluster
-from paceline.launch.platforms.ec2.creation import CreateRequests, InstanceGroup, Plan, check_quotas, make_plan
+from paceline.launch.launcher import Launcher
+from paceline.launch.platforms.ec2.access import LEASE_SECONDS, USER, InstanceSsh, user_data
+from paceline.launch.platforms.ec2.aws import (
+    CLUSTER,
+    KINDS,
+    NOT_PERMITTED,
+    PLACEMENT_GROUP,
+    SPOT_REQUEST,
+    Aws,
+    AwsError,
+    ClusterTags,
+    Removal,
+    Reply,
+)
+from paceline.launch.platforms.ec2.cluster import Cluster
+from paceline.launch.platforms.ec2.creation import (
+    CreateRequests,
+    Creation,
+    InstanceGroup,
+    Plan,
+    address_of,
+    check_quotas,
+    make_plan,
+    why_ended,
+)
 from paceline.launch.platforms.ec2.destination import FetchRecord, stamp
 from paceline.launch.platforms.ec2.options import (
     MARGIN,
@@ -30,31 +49,48 @@ from paceline.launch.platforms.ec2.options import (
     value_of,
 )
 from paceline.launch.platforms.ec2.results import Results, send_files
-from paceline.launch.platforms.ssh import SshTransport
+from paceline.launch.platforms.ssh import SshLauncher
 from paceline.launch.spec import JobSpec
+from paceline.launch.transport import in_background, require_programs, run_all
 from paceline.text import format_bytes, format_count, format_list
 
 FOLDER = "paceline-job"
 
 SPOT_POLL_SECONDS = 10.0
 
+_TAKEN_BACK = (
+    "the job was stopped, since EC2 is taking back the spot instance {}. "
+    "Launch it again, with --resume for a recipe, or with --send and the folder of your own checkpoints."
+)
 _NO_INSTANCE, _NO_GROUP = "i-00000000000000000", "sg-00000000000000000"
 _NO_SPOT_REQUEST = "sir-00000000"
 
 
 @dataclass
-class Ec2Launcher(Ec2Options, AgentLauncher):
+class Ec2Launcher(Ec2Options, Launcher):
     def plan(self, spec: JobSpec) -> None:
         super().plan(spec)
-        self._aws = Aws()
-        self._preflight = run_preflight(self._aws, self, spec)
-        self._cluster: Ec2Cluster | None = None
-        self._record: FetchRecord | None = None
+        self._aws = aws = Aws()
+        self._cluster: Cluster | None = None
         self._results: Results | None = None
-        self._why_stopped = ""
+        SshLauncher(ssh_command=self.ssh_command)  # It refuses a command that cannot run.
+        require_programs("ec2", ["ssh-keygen", "rsync", "git"], "Install that on this machine.")
+        self._uploads = collect_uploads(self, spec)
+        check_no_credentials(aws.secrets, spec, self._uploads)
+        self._plan = make_plan(aws, self, spec, self._uploads.total_bytes)
+        _check_gpus(self._plan.groups[0], spec.command)
+        self._warnings = warnings = list(self._uploads.warnings)
+        if self.ssh_range.prefixlen < 16 and not self.is_inside_vpc:
+            count = self.ssh_range.num_addresses
+            warnings.append(f"--ssh-from opens ssh to {count:,} addresses. Give a smaller range.")
+        trial = CreateRequests(self._plan, ClusterTags.new(timedelta()))
+        warnings += check_permissions(aws, trial) + check_quotas(aws, self._plan)
+        if self._plan.placement_group and (error := placement_group_refusal(aws, trial)):
+            self._plan = replace(self._plan, placement_group=False)
+            warnings.append(f"there will be no placement group, since {error.permission} failed with {error.code}.")
 
     def describe(self) -> str:
-        return summarize(self._aws.region, self._preflight, self.spec)
+        return summarize(self._aws.region, self._plan, self._uploads, self._warnings, self.spec)
 
     def check(self) -> None:
         print(self.describe(), file=sys.stderr)
@@ -62,31 +98,33 @@ class Ec2Launcher(Ec2Options, AgentLauncher):
             confirm("Start them?")
 
     async def run(self, job: JobFolder) -> None:
-        hours = self.max_hours
-        cluster = self._cluster = Ec2Cluster(self._aws, self._preflight.plan, job)
-        self._why_stopped = f"the job was stopped at --max-hours {hours:g}. Raise it, and resume the run."
-        renewing: list[asyncio.Task[None]] = []
-        try:
-            async with asyncio.timeout(3600 * hours) as deadline:
-                hostfile = await cluster.begin()
-                renewing.append(asyncio.create_task(renew_leases(cluster.ssh, cluster.instance_ids)))
-                await self._provision(cluster.ssh, hostfile, job)
-                results = self._results = self._expect_results(cluster, job)
-                watchers = [asyncio.create_task(results.fetch_periodically())]
-                if self.spot and not self.spec.max_restarts:  # A restart can do without the host.
-                    watchers.append(asyncio.create_task(self._stop_on_notice(cluster, deadline)))
-                try:
-                    await super().run(job)
-                finally:
-                    await cancel_all(watchers)
-        except TimeoutError:
-            raise PacelineError(self._why_stopped) from None
-        finally:
+        tags = ClusterTags.new(timedelta(hours=self.max_hours) + MARGIN)
+        optional = {PLACEMENT_GROUP: self._plan.placement_group, SPOT_REQUEST: self.spot}
+        kinds = [kind for kind in KINDS if optional.get(kind, True)]
+        cluster = self._cluster = Cluster(Removal(self._aws, tags.name, kinds, partial(_try_notify, job)), self, job)
+        self._why_stopped = f"the job was stopped at --max-hours {self.max_hours:g}. Raise it, and resume the run."
+        async with AsyncExitStack() as until_fetched:
             try:
-                if self._results:
-                    await _finish_despite_one_stop(self._results.fetch_all(cluster.find_ended), cluster.notify)
+                async with asyncio.timeout(3600 * self.max_hours) as deadline:
+                    hostfile = await self._create(cluster, tags)
+                    await until_fetched.enter_async_context(in_background(cluster.ssh.renew_leases()))
+                    await self._provision(cluster.ssh, hostfile, job)
+                    self._results = self._expect_results(cluster, job)
+                    watchers = [self._results.fetch_periodically()]
+                    if self.spot and not self.spec.max_restarts:  # A restart can do without the host.
+                        watchers.append(self._stop_on_notice(cluster, deadline))
+                    async with in_background(*watchers):
+                        await super().run(job)
+            except TimeoutError:
+                raise PacelineError(self._why_stopped) from None
             finally:
-                await cancel_all(renewing)
+                if self._results:
+                    fetching = self._results.fetch_all(partial(self._find_ended, cluster))
+                    await _finish_despite_one_stop(fetching, cluster.notify)
+
+    async def attempt(self, job: JobFolder, restart: int) -> PacelineError | None:
+        assert self._cluster
+        return await self._cluster.ssh.attempt(job, restart)
 
     def release(self, job: JobFolder) -> None:
         if not self._cluster:
@@ -96,51 +134,81 @@ class Ec2Launcher(Ec2Options, AgentLauncher):
         if self._results and self._results.lacks_only_ended_hosts and self.spec.max_restarts:
             while problems:
                 self._cluster.notify(f"warning: {problems.pop()}")
-        if problems := problems + self._cluster.end(self._record.unfetched if self._record else []):
+        self._aws.interruption.clear()
+        if problems := problems + self._cluster.release():
             raise PacelineError("\n".join(problems))
 
-    def _expect_results(self, cluster: Ec2Cluster, job: JobFolder) -> Results:
-        """From now on the instances may hold results, which must outlive this process too."""
-        uploads, placement = self._preflight.uploads, self.placement
-        roles = {host: f"server-{places[0].rank}" for host, places in placement.servers.items() if places}
-        roles |= {host: f"rank-{places[0].rank}" for host, places in placement.workers.items() if places}
-        record = FetchRecord(
-            flags=asdict(self) | {"send": None},
-            folder=cluster.ssh.folder,
-            roles={instance_id: roles[host] for host, instance_id in cluster.instance_ids.items()},
-            unfetched=list(cluster.instance_ids.values()),
-            sent=stamp(uploads.tracked, uploads.extra),
-        )
-        record.save(cluster.keys.record_file)
-        self._record = record
-        return Results(cluster.ssh, cluster.instance_ids, record, cluster.keys.record_file, job, cluster.notify)
-
-    async def _stop_on_notice(self, cluster: Ec2Cluster, deadline: asyncio.Timeout) -> None:
-        instance_id = await wait_for_spot_notice(self._aws, cluster.name)
-        if not deadline.expired():
-            self._why_stopped = (
-                f"the job was stopped, since EC2 is taking back the spot instance {instance_id}. "
-                "Launch it again, with --resume for a recipe, or with --send and the folder of your own checkpoints."
-            )
-            deadline.reschedule(0)
+    async def _create(self, cluster: Cluster, tags: ClusterTags) -> Hostfile:
+        """Return once the instances run."""
+        keys, instance_ids = cluster.ssh.keys, cluster.ssh.instance_ids
+        keys.make()
+        cluster.notify(f"creating {tags.name} in {self._aws.region}")
+        creation = Creation(self._aws, CreateRequests(self._plan, tags), cluster.removal)
+        try:
+            instances = await asyncio.to_thread(creation.run, keys.read("user.pub"), user_data(keys, tags.deadline))
+        except asyncio.CancelledError:
+            self._aws.interruption.set()
+            raise
+        instance_ids |= {Host(address_of(found, self.is_inside_vpc), USER): found["InstanceId"] for found in instances}
+        hosts = iter(instance_ids)
+        slots = {next(hosts): count for count in self._plan.shape.slots.values()}
+        return Hostfile(tags.name, slots, server_slots=dict.fromkeys(hosts, 1))
 
     async def _provision(self, ssh: InstanceSsh, hostfile: Hostfile, job: JobFolder) -> None:
         """Wait for the instances to boot, send them the files that git ignores, and place the job on them."""
         setup, image = self.spec.setup, self.image
-        groups = self._preflight.plan.groups
-        for group, hosts in zip(groups, [hostfile.slots, hostfile.server_slots], strict=False):
+        for group, hosts in zip(self._plan.groups, [hostfile.slots, hostfile.server_slots], strict=False):
             ssh.gpu_hosts.update(hosts if group.gpus else ())
         job.notify(f"waiting for the instances to boot{f' and pull {image}' if image else ''}")
         await run_all(ssh.get_ready(host, setup.sync_folder or FOLDER, job.notify) for host in hostfile.hosts)
         await ssh.replace_initial_host_key(hostfile.hosts)
         job.notify(f"log in with: {ssh.login(hostfile.hosts[0])}")
-        await run_all(send_files(ssh, host, self._preflight.uploads.extra) for host in hostfile.slots)
+        await run_all(send_files(ssh, host, self._uploads.extra) for host in hostfile.slots)
         requirements = setup.requirements
         if not image:  # A recipe may need any of the extras, as it does for videos or COCO's score.
             requirements = "paceline[all]\n" * is_recipe(self.spec.command) + (requirements or "")
         setup = replace(setup, sync_folder=ssh.folder, requirements=requirements, own_python=True)
-        self.spec = replace(self.spec, setup=setup)
-        self.use_hosts(ssh, hostfile)
+        ssh.known_hosts = hostfile
+        ssh.plan(replace(self.spec, setup=setup))
+
+    def _expect_results(self, cluster: Cluster, job: JobFolder) -> Results:
+        """From now on the instances may hold results, which must outlive this process too."""
+        ssh = cluster.ssh
+        roles = {host: f"server-{places[0].rank}" for host, places in ssh.placement.servers.items() if places}
+        roles |= {host: f"rank-{places[0].rank}" for host, places in ssh.placement.workers.items() if places}
+        record = FetchRecord(
+            flags=asdict(self) | {"send": None},
+            folder=ssh.folder,
+            roles={instance_id: roles[host] for host, instance_id in ssh.instance_ids.items()},
+            unfetched=list(ssh.instance_ids.values()),
+            sent=stamp(self._uploads.tracked, self._uploads.extra),
+        )
+        record.save(ssh.keys.record_file)
+        cluster.record = record
+        return Results(ssh, record, job, cluster.notify, into=None)
+
+    def _find_ended(self, cluster: Cluster) -> dict[Host, str]:
+        """The hosts that no longer run, and EC2's reasons. Empty if EC2 cannot be asked."""
+        with suppress(PacelineError):
+            listed, ids = self._aws.instances_of(cluster.name), cluster.ssh.instance_ids
+            return {host: why for host, key in ids.items() if key in listed and (why := why_ended(listed[key]))}
+        return {}
+
+    async def _stop_on_notice(self, cluster: Cluster, deadline: asyncio.Timeout) -> None:
+        query = SPOT_REQUEST.describe, SPOT_REQUEST.list_key, {f"tag:{CLUSTER}": [cluster.name]}
+        while True:
+            await asyncio.sleep(SPOT_POLL_SECONDS)
+            with suppress(PacelineError):  # The job does not need AWS, and an instance that is taken keeps its disk.
+                for request in await asyncio.to_thread(self._aws.describe, *query):
+                    if request.get("Status", {}).get("Code", "").startswith("marked-for-") and not deadline.expired():
+                        self._why_stopped = _TAKEN_BACK.format(request["InstanceId"])
+                        deadline.reschedule(0)
+                        return
+
+
+def _try_notify(job: JobFolder, text: str) -> None:
+    with suppress(PacelineError):  # A full disk on this machine must not prevent the instances' removal.
+        job.notify(text)
 
 
 async def _finish_despite_one_stop(fetching: Awaitable[None], notify: Callable[[str], None]) -> None:
@@ -155,46 +223,6 @@ async def _finish_despite_one_stop(fetching: Awaitable[None], notify: Callable[[
             task.cancel()
         await task
         raise
-
-
-async def wait_for_spot_notice(aws: Aws, cluster_name: str) -> str:
-    """Returns the instance's id."""
-    filters = {f"tag:{CLUSTER}": [cluster_name]}
-    while True:
-        await asyncio.sleep(SPOT_POLL_SECONDS)
-        with suppress(PacelineError):  # The job does not need AWS, and an instance that is taken back keeps its disk.
-            for spot_request in await asyncio.to_thread(
-                aws.describe, SPOT_REQUEST.describe, SPOT_REQUEST.list_key, filters
-            ):
-                if spot_request.get("Status", {}).get("Code", "").startswith("marked-for-"):
-                    return str(spot_request["InstanceId"])
-
-
-class PreflightResult(NamedTuple):
-    plan: Plan
-    uploads: UploadSet
-    warnings: list[str]
-
-
-def run_preflight(aws: Aws, options: Ec2Options, spec: JobSpec) -> PreflightResult:
-    SshTransport(options.ssh_command or "ssh")  # It refuses a command that cannot run.
-    for program in "ssh-keygen", "rsync", "git":
-        if not shutil.which(program):
-            raise InputError(f"--launcher ec2 needs {program} on this machine. Install it.")
-    uploads = collect_uploads(options, spec)
-    check_no_credentials(aws.secrets, spec, uploads)
-    plan = make_plan(aws, options, spec, uploads.total_bytes)
-    _check_gpus(plan.groups[0], spec.command)
-    warnings = list(uploads.warnings)
-    if options.ssh_range.prefixlen < 16 and not options.is_inside_vpc:
-        warnings.append(f"--ssh-from opens ssh to {options.ssh_range.num_addresses:,} addresses. Give a smaller range.")
-    trial = CreateRequests(plan, ClusterTags.new(timedelta()))
-    warnings += check_permissions(aws, trial)
-    warnings += check_quotas(aws, plan)
-    if plan.placement_group and (refusal := placement_group_refusal(aws, trial)):
-        plan = replace(plan, placement_group=False)
-        warnings.append(f"there will be no placement group, since {refusal.permission} failed with {refusal.code}.")
-    return PreflightResult(plan, uploads, warnings)
 
 
 def _check_gpus(workers: InstanceGroup, command: list[str]) -> None:
@@ -261,8 +289,7 @@ def _try(aws: Aws, operation: str, parameters: Reply) -> AwsError | None:
     return None
 
 
-def summarize(region: str, preflight: PreflightResult, spec: JobSpec) -> str:
-    plan, uploads, warnings = preflight
+def summarize(region: str, plan: Plan, uploads: UploadSet, warnings: list[str], spec: JobSpec) -> str:
     options = plan.options
     counts = {"worker": spec.workers, "server": spec.servers}
     zones = " or ".join(subnet["AvailabilityZone"] for subnet in plan.subnets)

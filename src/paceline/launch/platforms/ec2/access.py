@@ -11,22 +11,19 @@ import os
 import random
 import shlex
 import shutil
-import signal
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import TypeVar
 
 from paceline.errors import PacelineError
 from paceline.launch.connection import HostError
 from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2.options import Ec2Options
-from paceline.launch.platforms.ssh import SshTransport
-
-Result = TypeVar("Result")
+from paceline.launch.platforms.ssh import SshLauncher
+from paceline.launch.transport import capture, last_line, run_all
 
 USER = "ubuntu"
 START_MARK = ".paceline-started"
@@ -55,6 +52,7 @@ LEASE_SECONDS = 900
 RENEWAL_SECONDS = 60.0
 LEASE_FOLDER = "/run/paceline"
 
+# Each boot runs this, which powers the instance off when the lease ends, or at the deadline.
 # It reads the clock, since `shutdown +N` needs services that have not started yet. A boot after the deadline is for
 # `paceline ec2 fetch`, and only the lease applies to it.
 _WATCHDOG = """
@@ -125,11 +123,14 @@ class Keys:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class InstanceSsh(SshTransport):
+class InstanceSsh(SshLauncher):
+    """Prepares the instances, and then runs the job on them."""
+
     def __init__(self, options: Ec2Options, keys: Keys) -> None:
         flags = shlex.join(word for option in keys.ssh_options() for word in ("-o", option))
-        super().__init__(f"{options.ssh_command or 'ssh'} {flags}")
-        self._options, self._keys = options, keys
+        super().__init__(ssh_command=f"{options.ssh_command or 'ssh'} {flags}")
+        self._options, self.keys = options, keys
+        self.instance_ids: dict[Host, str] = {}
         self.folder = ""
         """The job's folder, once `get_ready` has created it."""
         self.gpu_hosts: set[Host] = set()
@@ -156,20 +157,17 @@ class InstanceSsh(SshTransport):
             return "Check that --image has python3 on its PATH, and is built for the instances' architecture."
         return next(fixes, f"Check that this machine's address is in --ssh-from {self._options.ssh_range}.")
 
-    def login(self, host: Host) -> str:
-        return shlex.join([*self._client(host, []), host.name])
-
     async def get_ready(self, host: Host, folder: str, notify: Callable[[str], None]) -> None:
         """Wait until `host` has booted, make `folder` there, and pull the image."""
         await self.wait_for_ssh(host, notify)
         quoted = shlex.quote("." if folder == "~" else folder.removeprefix("~/"))
         script = "cloud-init status --wait >/dev/null; rsync --version >/dev/null"
-        await self.run(host, script, "rsync is missing", "Choose an --ami that has it.")
+        await self.shell(host, script, "rsync is missing", "Choose an --ami that has it.")
         if host in self.gpu_hosts:
             fix = "Choose an --ami with an NVIDIA driver for this instance type."
-            await self.run(host, "nvidia-smi -L >&2", "its GPUs do not work", fix)
+            await self.shell(host, "nvidia-smi -L >&2", "its GPUs do not work", fix)
         script = f"touch {START_MARK} && mkdir -p -- {quoted} && cd -- {quoted} && pwd"
-        made = await self.run(host, script, f"cannot make {folder}", "Choose another --sync-dst-dir.")
+        made = await self.shell(host, script, f"cannot make {folder}", "Choose another --sync-dst-dir.")
         self.folder = os.fsdecode(made).removesuffix("\n")
         if image := self._options.image:
             script = f"sudo -n docker pull --quiet {shlex.quote(image)}"
@@ -177,29 +175,37 @@ class InstanceSsh(SshTransport):
                 password = f"aws ecr get-login-password --region {registry.split('.')[3]}"
                 script = f"{password} | sudo -n docker login --username AWS --password-stdin {registry} && {script}"
             fix = "Check --image, and that the AMI has Docker. A private image must be at ECR, with --instance-profile."
-            await self.run(host, script, f"cannot pull {image}", fix)
+            await self.shell(host, script, f"cannot pull {image}", fix)
             if host in self.gpu_hosts:  # Otherwise the job would train on the CPUs, at the price of the GPUs.
                 fix = "Use an image whose CUDA version the AMI's driver supports, or a newer --ami."
                 script = self._python_in_image(host, image, ["-c", _USE_GPU])
-                await self.run(host, script, f"the torch in {image} cannot use the GPUs", fix)
+                await self.shell(host, script, f"the torch in {image} cannot use the GPUs", fix)
 
     async def replace_initial_host_key(self, hosts: list[Host]) -> None:
         """Trust only keys that the instances made themselves: others can read the one in their user data."""
-        found = await self.run_on_each(hosts, f"cat {_OWN_HOST_KEYS}")
-        self._keys.trust(key for result in found.values() for key in os.fsdecode(result.stdout).splitlines())
+        found = await self.shell_on_each(hosts, f"cat {_OWN_HOST_KEYS}")
+        self.keys.trust(key for result in found.values() for key in os.fsdecode(result.stdout).splitlines())
         for host, error in (await self.find_unreachable(hosts)).items():
             what = f"{error.what} with a host key that the instance made itself"
             raise HostError(host, what, "Choose an --ami whose sshd offers an ECDSA or RSA host key.")
 
-    async def answers(self, host: Host) -> bool:
-        return not await self.find_unreachable([host])
+    async def renew_leases(self) -> None:
+        while True:
+            with suppress(OSError):  # Such as too many open files. There are many more tries before the lease ends.
+                await self.set_leases(LEASE_SECONDS)
+            await asyncio.sleep(RENEWAL_SECONDS)
+
+    async def set_leases(self, seconds: int) -> bool:
+        """Have the instances power off after this long. Return whether all of them were reached."""
+        script = f"mkdir -p {LEASE_FOLDER} && echo $(($(date +%s) + {seconds})) > {LEASE_FOLDER}/lease"
+        return not any(result.returncode for result in (await self.shell_on_each(self.instance_ids, script)).values())
 
     async def find_unreachable(self, hosts: list[Host]) -> dict[Host, HostError]:
-        results = await self.run_on_each(hosts, "true")
+        results = await self.shell_on_each(hosts, "true")
         error_lines = {host: last_line(result.stderr) for host, result in results.items() if result.returncode}
         return {host: self._login_error(host, error_text) for host, error_text in error_lines.items()}
 
-    async def run_on_each(self, hosts: Iterable[Host], script: str) -> dict[Host, subprocess.CompletedProcess[bytes]]:
+    async def shell_on_each(self, hosts: Iterable[Host], script: str) -> dict[Host, subprocess.CompletedProcess[bytes]]:
         """Run a short script on each host, whether or not it fails on others."""
 
         async def run_on(host: Host) -> tuple[Host, subprocess.CompletedProcess[bytes]]:
@@ -209,7 +215,7 @@ class InstanceSsh(SshTransport):
         logins = asyncio.Semaphore(_LOGINS_AT_ONCE)
         return dict(await run_all(map(run_on, hosts)))
 
-    async def run(self, host: Host, script: str, what: str, fix: str, stdin: bytes = b"") -> bytes:
+    async def shell(self, host: Host, script: str, what: str, fix: str, stdin: bytes = b"") -> bytes:
         """What `script` prints. If it fails, the error says `what` and `fix`."""
         result = await self._execute(host, script, SET_UP_SECONDS, stdin)
         if result.returncode:
@@ -256,67 +262,11 @@ class InstanceSsh(SshTransport):
         return HostError(host, f"cannot log in ({error_text})", self.suggest_fix(host, error_text))
 
 
-async def run_all(actions: Iterable[Awaitable[Result]]) -> list[Result]:
-    """The first failure ends the others, since every instance is being paid for."""
-    tasks = list(map(asyncio.ensure_future, actions))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel_all(tasks)
-
-
-async def cancel_all(tasks: Sequence[asyncio.Future[Result]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def capture(command: list[str], stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    """Run a command that Ctrl-C does not reach. Cancelling this ends it, and what it started."""
-    pipe = subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    )
-    try:
-        stdout, stderr = await process.communicate(stdin)
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            await process.wait()
-    return subprocess.CompletedProcess(command, await process.wait(), stdout, stderr)
-
-
-def last_line(text: bytes) -> str:
-    return os.fsdecode(text).strip().rpartition("\n")[2].strip().rstrip(".") or "no error message"
-
-
-def watchdog(deadline: datetime) -> str:
-    """A script for each boot. It powers the instance off when the lease ends, or at `deadline`."""
-    return _WATCHDOG.format(folder=LEASE_FOLDER, lease_seconds=LEASE_SECONDS, deadline=deadline.timestamp())
-
-
-async def renew_leases(ssh: InstanceSsh, hosts: Collection[Host]) -> None:
-    while True:
-        with suppress(OSError):  # Such as too many open files. There are many more tries before the lease ends.
-            await _set_leases(ssh, hosts, LEASE_SECONDS)
-        await asyncio.sleep(RENEWAL_SECONDS)
-
-
-async def end_leases(ssh: InstanceSsh, hosts: Collection[Host]) -> bool:
-    """Have the instances power off now. Return whether all of them were reached."""
-    return await _set_leases(ssh, hosts, 0)
-
-
-async def _set_leases(ssh: InstanceSsh, hosts: Collection[Host], seconds: int) -> bool:
-    script = f"mkdir -p {LEASE_FOLDER} && echo $(($(date +%s) + {seconds})) > {LEASE_FOLDER}/lease"
-    return not any(result.returncode for result in (await ssh.run_on_each(hosts, script)).values())
-
-
 def user_data(keys: Keys, deadline: datetime) -> str:
     """For cloud-init. An instance that ignores it has no watchdog, but nor has it the host key, so no job starts."""
+    watchdog = _WATCHDOG.format(folder=LEASE_FOLDER, lease_seconds=LEASE_SECONDS, deadline=deadline.timestamp())
     configuration = {
-        "bootcmd": [["sh", "-c", watchdog(deadline)]],
+        "bootcmd": [["sh", "-c", watchdog]],
         "ssh_keys": {"ed25519_private": keys.read("host"), "ed25519_public": keys.read("host.pub").strip()},
         # Ubuntu empties /tmp at each boot, and a stopped instance may hold results there.
         "write_files": [{"path": "/etc/tmpfiles.d/tmp.conf", "content": "d /tmp 1777 root root -\n"}],

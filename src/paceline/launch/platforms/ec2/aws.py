@@ -10,15 +10,14 @@ import secrets
 import socket
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Self
 
 from paceline.errors import InputError, PacelineError
-from paceline.text import format_count, format_list
+from paceline.text import format_list
 
 Reply = dict[str, Any]
 
@@ -146,6 +145,10 @@ class Aws:
         reservations = self.describe("describe_instances", "Reservations", filters, MaxResults=1000)
         return [instance for reservation in reservations for instance in reservation["Instances"]]
 
+    def instances_of(self, cluster: str) -> dict[str, Reply]:
+        # By tag, since asking for an id that EC2 does not know yet is an error.
+        return {instance["InstanceId"]: instance for instance in self.instances({f"tag:{CLUSTER}": [cluster]})}
+
     def attempts(self, timeout_seconds: float) -> Iterator[float]:
         """Yields the time spent pausing so far: at once, and then after ever longer pauses until patience runs out."""
         waited, pause = 0.0, 1.0
@@ -268,11 +271,6 @@ def find_resources(aws: Aws, kind: Kind, name: str | None = None) -> list[Resour
     ]
 
 
-def summarize_resources(resources: Iterable[Resource]) -> str:
-    counts = Counter(resource.reference.kind for resource in resources)
-    return ", ".join(format_count(counts[kind], kind.noun) for kind in KINDS if counts[kind])
-
-
 def _state(item: Reply) -> str:
     state = item.get("State", "")
     return str(state["Name"] if isinstance(state, dict) else state)
@@ -285,7 +283,7 @@ class Removal:
     """
 
     def __init__(self, aws: Aws, name: str, kinds: Collection[Kind], notify: Callable[[str], None]) -> None:
-        self._aws, self.name, self._kinds, self._notify = aws, name, kinds, notify
+        self._aws, self.name, self._kinds, self.notify = aws, name, kinds, notify
         self._made: set[Reference] = set()
         self._last_made_at = -LAG_SECONDS
         self._least_seconds = 0.0
@@ -310,7 +308,7 @@ class Removal:
 
     def stop_and_keep(self, ids: Collection[str]) -> list[str]:
         """Stop these instances and terminate the others. Returns those of `ids` that still have their disks."""
-        listed = {found["InstanceId"]: found for found in self._aws.instances({f"tag:{CLUSTER}": [self.name]})}
+        listed = self._aws.instances_of(self.name)
         states = {key: listed[key]["State"]["Name"] if key in listed else "unknown" for key in ids}
         kept = [key for key in ids if states[key] not in ("shutting-down", "terminated")]
         self._kept = {Reference(INSTANCE, key) for key in kept}
@@ -344,7 +342,7 @@ class Removal:
                 break
             if waited > 10 and not has_notified:
                 has_notified = True
-                self._notify("waiting for EC2 to finish removing, which takes minutes for large instances")
+                self.notify("waiting for EC2 to finish removing, which takes minutes for large instances")
         reason = errors[0] if errors else f"EC2 still lists them after {TIMEOUT_SECONDS / 60:g} minutes."
         raise PacelineError(
             f"{format_list(sorted(map(str, left))) or 'something'} may be left: {reason} "

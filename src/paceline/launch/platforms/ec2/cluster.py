@@ -1,19 +1,17 @@
-"""A job's cluster: creating it, releasing it, and listing, fetching or removing it later with `paceline ec2`."""
+"""A job's cluster: releasing it, and listing, fetching or removing it later with `paceline ec2`."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from collections import Counter, defaultdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from paceline import log
 from paceline.errors import InputError, PacelineError
-from paceline.launch.hosts import Host, Hostfile
+from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2 import access
-from paceline.launch.platforms.ec2.access import USER, InstanceSsh, Keys, cancel_all, user_data
+from paceline.launch.platforms.ec2.access import USER, InstanceSsh, Keys
 from paceline.launch.platforms.ec2.aws import (
     CLUSTER,
     FORMAT,
@@ -28,107 +26,51 @@ from paceline.launch.platforms.ec2.aws import (
     ClusterTags,
     Kind,
     Removal,
-    Reply,
     Resource,
     find_resources,
-    summarize_resources,
 )
 from paceline.launch.platforms.ec2.creation import (
     START_SECONDS,
-    CreateRequests,
-    Creation,
-    Plan,
     address_of,
-    instances_of,
     ssh_rule,
-    why_ended,
 )
 from paceline.launch.platforms.ec2.destination import FetchRecord
-from paceline.launch.platforms.ec2.options import MARGIN, Ec2Options
+from paceline.launch.platforms.ec2.options import Ec2Options
 from paceline.launch.platforms.ec2.results import Results
-from paceline.text import format_list
+from paceline.launch.transport import in_background
+from paceline.text import format_count, format_list
 
 _ROW = "{:<20} {:<19} {:<24} {:<21} {}"
 
 
-class Ec2Cluster:
-    """The cluster of a job that this process is running."""
+class Cluster:
+    """The instances of one job, while this process uses them."""
 
-    def __init__(self, aws: Aws, plan: Plan, job: JobFolder) -> None:
-        self._aws, self._plan, self._job = aws, plan, job
-        self._tags = ClusterTags.new(timedelta(hours=plan.options.max_hours) + MARGIN)
-        optional = {PLACEMENT_GROUP: plan.placement_group, SPOT_REQUEST: plan.options.spot}
-        kinds = [kind for kind in KINDS if optional.get(kind, True)]
-        self._removal = Removal(aws, self._tags.name, kinds, self.notify)
-        self.instance_ids: dict[Host, str] = {}
-        self.name = self._tags.name
-        self.keys = Keys(job, self.name)
-        self.ssh = InstanceSsh(plan.options, self.keys)
+    def __init__(self, removal: Removal, options: Ec2Options, job: JobFolder) -> None:
+        self.removal, self.name, self.notify = removal, removal.name, removal.notify
+        self.ssh = InstanceSsh(options, Keys(job, self.name))
+        self.record: FetchRecord | None = None
+        """None until the instances may hold results."""
 
-    async def begin(self) -> Hostfile:
-        """Return once the instances run. However this ends, call `end` when its thread has."""
-        self.keys.make()
-        self._job.notify(f"creating {self._tags.name} in {self._aws.region}")
-        creation = Creation(self._aws, CreateRequests(self._plan, self._tags), self._removal, self._job.notify)
-        boot = user_data(self.keys, self._tags.deadline)
+    def release(self) -> list[str]:
+        """Remove the cluster, or else stop its unfetched instances and terminate the others. Return what went wrong."""
+        problems, kept = [], list(self.record.unfetched if self.record else [])
         try:
-            instances = await asyncio.to_thread(creation.run, self.keys.read("user.pub"), boot)
-        except asyncio.CancelledError:
-            self._aws.interruption.set()
-            raise
-        for instance in instances:
-            host = Host(address_of(instance, self._plan.options.is_inside_vpc), USER)
-            self.instance_ids[host] = instance["InstanceId"]
-        shape, hosts = self._plan.shape, iter(self.instance_ids)
-        slots = {next(hosts): count for count in shape.slots.values()}
-        return Hostfile(self._tags.name, slots, server_slots=dict.fromkeys(hosts, 1))
-
-    def notify(self, text: str) -> None:
-        with suppress(PacelineError):  # A full disk on this machine must not prevent the instances' removal.
-            self._job.notify(text)
-
-    def find_ended(self) -> dict[Host, str]:
-        """The hosts that no longer run, and EC2's reasons. Empty if EC2 cannot be asked."""
-        with suppress(PacelineError):
-            listed = instances_of(self._aws, self._tags.name)
-            endings = {
-                host: why_ended(listed[instance_id]) if instance_id in listed else None
-                for host, instance_id in self.instance_ids.items()
-            }
-            return {host: why for host, why in endings.items() if why}
-        return {}
-
-    def end(self, unfetched: Collection[str]) -> list[str]:
-        self._aws.interruption.clear()
-        return release_cluster(self._removal, self.ssh, self.keys, self.instance_ids, unfetched, self.notify)
-
-
-def release_cluster(
-    removal: Removal,
-    ssh: InstanceSsh,
-    keys: Keys,
-    hosts: Collection[Host],
-    unfetched: Collection[str],
-    notify: Callable[[str], None],
-) -> list[str]:
-    """Remove the cluster, or else stop its `unfetched` instances and terminate the others. Returns what went wrong."""
-    problems, kept = [], list(unfetched)
-    try:
-        kept = removal.stop_and_keep(unfetched) if unfetched else []
-        if not kept:
-            removal.remove_all()
-            keys.delete()
-            notify(f"removed {removal.name}")
-    except PacelineError as error:
-        were_reached = bool(hosts) and asyncio.run(access.end_leases(ssh, hosts))
-        when = "now" if were_reached else f"within {access.LEASE_SECONDS // 60} minutes"
-        problems.append(f"{error} Any instance that still runs stops itself {when}, and then only its disk is billed.")
-    if kept:
-        notify(
-            f"keeping the disk of {format_list(kept)}, which is billed until you run {removal.command('fetch')}. "
-            "Add --ssh-from if this machine's address has changed."
-        )
-    return problems
+            if not (kept := kept and self.removal.stop_and_keep(kept)):
+                self.removal.remove_all()
+                self.ssh.keys.delete()
+                self.notify(f"removed {self.name}")
+        except PacelineError as error:
+            were_reached = bool(self.ssh.instance_ids) and asyncio.run(self.ssh.set_leases(0))
+            when = "now" if were_reached else f"within {access.LEASE_SECONDS // 60} minutes"
+            outlook = f"Any instance that still runs stops itself {when}, and then only its disk is billed."
+            problems.append(f"{error} {outlook}")
+        if kept:
+            self.notify(
+                f"keeping the disk of {format_list(kept)}, which is billed until you run "
+                f"{self.removal.command('fetch')}. Add --ssh-from if this machine's address has changed."
+            )
+        return problems
 
 
 class ListedCluster(NamedTuple):
@@ -160,7 +102,7 @@ class ListedCluster(NamedTuple):
         return "holds results" if self.may_hold_results else "left over"
 
 
-def find_clusters(aws: Aws, notify: Callable[[str], None]) -> list[ListedCluster]:
+def find_clusters(aws: Aws) -> list[ListedCluster]:
     found = defaultdict(list)
     for kind in KINDS:
         try:
@@ -171,10 +113,12 @@ def find_clusters(aws: Aws, notify: Callable[[str], None]) -> list[ListedCluster
             if kind not in (PLACEMENT_GROUP, SPOT_REQUEST) or error.code not in NOT_PERMITTED:
                 raise
             # Whoever may not list those has made none.
-            notify(f"warning: {kind.noun}s are not listed, since {error.permission} failed with {error.code}.")
+            log.warning(f"warning: {kind.noun}s are not listed, since {error.permission} failed with {error.code}.")
     billed = aws.instances({"tag-key": [CLUSTER], "instance-state-name": ["pending", "running", "stopping", "stopped"]})
     if unread := [instance["InstanceId"] for instance in billed if not ClusterTags.read(instance)]:
-        notify(f"warning: leaving out {format_list(unread)}, whose tags are not in format {FORMAT}. Upgrade paceline.")
+        log.warning(
+            f"warning: leaving out {format_list(unread)}, whose tags are not in format {FORMAT}. Upgrade paceline."
+        )
     jobs = JobFolder.all()
     clusters = [
         ListedCluster(things[0].tags, things, next((job for job in jobs if Keys(job, name).exist()), None))
@@ -187,9 +131,9 @@ def tabulate_clusters(clusters: list[ListedCluster]) -> str:
     rows = [("CLUSTER", "STATE", "OWNER", "DEADLINE", "RESOURCES")]
     for cluster in clusters:
         name, owner, deadline = cluster.tags
-        rows.append(
-            (name, cluster.state, owner, f"{deadline:%Y-%m-%d %H:%M} UTC", summarize_resources(cluster.resources))
-        )
+        counts = Counter(resource.reference.kind for resource in cluster.resources)
+        resources = ", ".join(format_count(counts[kind], kind.noun) for kind in cluster.kinds)
+        rows.append((name, cluster.state, owner, f"{deadline:%Y-%m-%d %H:%M} UTC", resources))
     return "\n".join(_ROW.format(*row) for row in rows)
 
 
@@ -204,9 +148,7 @@ def choose_clusters(clusters: list[ListedCluster], names: list[str], region: str
     return [cluster for name, cluster in by_name.items() if (name in names if names else cluster.is_left_over)]
 
 
-def without_results(
-    clusters: list[ListedCluster], were_named: bool, notify: Callable[[str], None]
-) -> list[ListedCluster]:
+def without_results(clusters: list[ListedCluster], were_named: bool) -> list[ListedCluster]:
     """Those that can be removed without loss. Any other is an error if the user named it, and else is left out."""
     for tags, _, job in (cluster for cluster in clusters if cluster.may_hold_results):
         problem = (
@@ -215,71 +157,63 @@ def without_results(
         )
         if were_named:
             raise InputError(problem)
-        notify(f"warning: {problem}")
+        log.warning(f"warning: {problem}")
     return [cluster for cluster in clusters if not cluster.may_hold_results]
 
 
-def remove_clusters(aws: Aws, clusters: list[ListedCluster], notify: Callable[[str], None]) -> None:
+def remove_clusters(aws: Aws, clusters: list[ListedCluster]) -> None:
     problems = []
     for cluster in clusters:
         tags, _, job = cluster
         try:
-            Removal(aws, tags.name, cluster.kinds, notify).remove_all()
+            Removal(aws, tags.name, cluster.kinds, log.warning).remove_all()
         except PacelineError as error:
             problems.append(str(error))
             continue
         if job:
             Keys(job, tags.name).delete()
-        notify(f"removed {tags.name}")
+        log.warning(f"removed {tags.name}")
     if problems:
         raise PacelineError("\n".join(problems))
 
 
-class Recovery:
+class Recovery(Cluster):
     """`paceline ec2 fetch`: start the instances that were kept, fetch their results, and remove the cluster."""
 
-    def __init__(
-        self, aws: Aws, cluster: ListedCluster, ssh_from: str | None, into: Path | None, notify: Callable[[str], None]
-    ) -> None:
-        self._aws, self._cluster, self._name, self._notify = aws, cluster, cluster.tags.name, notify
-        if not cluster.job:
-            raise InputError(f"{self._name} was launched by {cluster.tags.owner}, who has its keys. Fetch it there.")
-        self._job, self._keys = cluster.job, Keys(cluster.job, self._name)
-        record = FetchRecord.load(self._keys.record_file)
-        if not (record and cluster.may_hold_results):
-            raise InputError(f"{self._name} holds no unfetched results. Run `paceline ec2 remove {self._name}`.")
-        existing = {resource.reference.id for resource in cluster.resources if not resource.is_going}
-        if lost := [instance_id for instance_id in record.unfetched if instance_id not in existing]:
-            notify(f"warning: the results on {format_list(lost)} are lost, since something else terminated it.")
-            record.unfetched = [instance_id for instance_id in record.unfetched if instance_id in existing]
-        self._record = record
-        self._options = Ec2Options(**record.flags)
-        if ssh_from:
-            self._options = replace(self._options, ssh_from=ssh_from)
-            record.flags["ssh_from"] = ssh_from
-        self._into = into and into.absolute()
-        self._ssh = InstanceSsh(self._options, self._keys)
-        self._instance_ids: dict[Host, str] = {}
+    record: FetchRecord
 
-    def run(self) -> None:
+    def __init__(self, aws: Aws, cluster: ListedCluster, ssh_from: str | None) -> None:
+        (name, owner, _), self._resources, job = cluster
+        if not job:
+            raise InputError(f"{name} was launched by {owner}, who has its keys. Fetch it there.")
+        record = FetchRecord.load(Keys(job, name).record_file)
+        if not (record and cluster.may_hold_results):
+            raise InputError(f"{name} holds no unfetched results. Run `paceline ec2 remove {name}`.")
+        existing = {resource.reference.id for resource in self._resources if not resource.is_going}
+        if lost := [instance_id for instance_id in record.unfetched if instance_id not in existing]:
+            log.warning(f"warning: the results on {format_list(lost)} are lost, since something else terminated it.")
+            record.unfetched = [instance_id for instance_id in record.unfetched if instance_id in existing]
+        record.flags["ssh_from"] = ssh_from or record.flags["ssh_from"]
+        self._aws, self._job, self._options = aws, job, Ec2Options(**record.flags)
+        super().__init__(Removal(aws, name, cluster.kinds, log.warning), self._options, job)
+        self.record = record
+
+    def run(self, into: Path | None) -> None:
         """However this ends, the instances are removed or stopped again."""
         self._open_ssh()
         problems = []
         try:
             problems += self._start()
-            problems += asyncio.run(self._fetch())
+            problems += asyncio.run(self._fetch(into and into.absolute()))
         except PacelineError as error:
             problems.append(str(error))
         finally:
-            removal = Removal(self._aws, self._name, self._cluster.kinds, self._notify)
-            problems += release_cluster(
-                removal, self._ssh, self._keys, self._instance_ids, self._record.unfetched, self._notify
-            )
+            problems += self.release()
         if problems:
             raise PacelineError("\n".join(problems))
 
     def _open_ssh(self) -> None:
-        for reference, *_ in self._cluster.resources:
+        for reference, *_ in self._resources:
             if reference.kind is SECURITY_GROUP:
                 rule = ssh_rule(self._options)
                 try:
@@ -292,9 +226,10 @@ class Recovery:
         """Returns why some could not be started. One instance that EC2 has no room for does not hold up the others."""
         refusals: dict[str, str] = {}
         started = set()
-        self._notify(f"starting the instances of {self._name}")
+        self.notify(f"starting the instances of {self.name}")
         for _ in self._aws.attempts(START_SECONDS):
-            wanted = {key: instance for key, instance in self._kept().items() if key not in refusals}
+            listed = self._aws.instances_of(self.name)
+            wanted = {key: listed[key] for key in self.record.unfetched if key in listed and key not in refusals}
             for instance_id, instance in wanted.items():
                 if instance["State"]["Name"] == "stopped" and instance_id not in started:
                     try:
@@ -303,29 +238,22 @@ class Recovery:
                     except AwsError as error:
                         if error.code != "IncorrectSpotRequestState":  # That lasts a while after a stop.
                             refusals[instance_id] = f"cannot start {instance_id} now: {error}"
-            self._instance_ids = {
+            self.ssh.instance_ids = {
                 Host(address, USER): instance_id
                 for instance_id, instance in wanted.items()
                 if instance["State"]["Name"] == "running"
                 and (address := address_of(instance, self._options.is_inside_vpc))
             }
-            if not (late := sorted(wanted.keys() - refusals.keys() - set(self._instance_ids.values()))):
+            if not (late := sorted(wanted.keys() - refusals.keys() - set(self.ssh.instance_ids.values()))):
                 return list(refusals.values())
         why = " Only EC2 can start a spot instance that it took back." * self._options.spot
         return [*refusals.values(), f"{format_list(late)} did not start in {START_SECONDS:g} s.{why} Try again later."]
 
-    def _kept(self) -> dict[str, Reply]:
-        listed = instances_of(self._aws, self._name)
-        return {instance_id: listed[instance_id] for instance_id in self._record.unfetched if instance_id in listed}
-
-    async def _fetch(self) -> list[str]:
-        ssh, hosts, file = self._ssh, self._instance_ids, self._keys.record_file
-        results = Results(ssh, hosts, self._record, file, self._job, self._notify, self._into)
-        renewing = asyncio.create_task(access.renew_leases(ssh, hosts))
-        try:
+    async def _fetch(self, into: Path | None) -> list[str]:
+        results = Results(self.ssh, self.record, self._job, self.notify, into)
+        async with in_background(self.ssh.renew_leases()):
             # A host that never answers does not hold up the others, and the fetch then names it.
-            await asyncio.gather(*(ssh.wait_for_ssh(host, self._notify) for host in hosts), return_exceptions=True)
+            logins = (self.ssh.wait_for_ssh(host, self.notify) for host in self.ssh.instance_ids)
+            await asyncio.gather(*logins, return_exceptions=True)
             await results.fetch_all(find_ended=dict)
-        finally:
-            await cancel_all([renewing])
         return results.problems()

@@ -4,13 +4,11 @@ import math
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from paceline.errors import InputError, PacelineError
 from paceline.launch.hosts import MAX_HOSTS, Hostfile, placeholder_hosts
 from paceline.launch.platforms.ec2.aws import (
-    CLUSTER,
     INSTANCE,
     KEY_PAIR,
     NOT_PERMITTED,
@@ -326,8 +324,8 @@ class _NoCapacity(Exception):
 class Creation:
     """However `run` ends, `removal` knows of all that it may have made."""
 
-    def __init__(self, aws: Aws, requests: CreateRequests, removal: Removal, notify: Callable[[str], None]) -> None:
-        self._aws, self._requests, self._removal, self._notify = aws, requests, removal, notify
+    def __init__(self, aws: Aws, requests: CreateRequests, removal: Removal) -> None:
+        self._aws, self._requests, self._removal, self._notify = aws, requests, removal, removal.notify
         self._plan = requests.plan
         self._group_id = ""
         self._boot: Reply = {}
@@ -346,9 +344,8 @@ class Creation:
                 try:
                     return self._start_all(subnet, grouped)
                 except _NoCapacity as shortage:
-                    self._notify(
-                        f"{subnet['AvailabilityZone']} has no room{' in a placement group' * grouped}: {shortage}"
-                    )
+                    where = " in a placement group" * grouped
+                    self._notify(f"{subnet['AvailabilityZone']} has no room{where}: {shortage}")
                     self._removal.end_instances()
         raise PacelineError(
             f"EC2 has no room for {self._plan} now. Try later, or with fewer instances, another type or another "
@@ -400,7 +397,7 @@ class Creation:
 
     def _wait_until_running(self, ids: list[str]) -> list[Reply]:
         for _ in self._aws.attempts(START_SECONDS):
-            listed = instances_of(self._aws, self._requests.name)
+            listed = self._aws.instances_of(self._requests.name)
             ours = [listed[instance_id] for instance_id in ids if instance_id in listed]
             for instance in ours:
                 if ending := why_ended(instance):
@@ -426,11 +423,6 @@ class Creation:
         except PacelineError:
             self._removal.expect_the_unknown()
             raise
-
-
-def instances_of(aws: Aws, name: str) -> dict[str, Reply]:
-    # By tag, since asking for an id that EC2 does not know yet is an error.
-    return {instance["InstanceId"]: instance for instance in aws.instances({f"tag:{CLUSTER}": [name]})}
 
 
 def address_of(instance: Reply, private: bool) -> str:

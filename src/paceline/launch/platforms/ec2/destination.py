@@ -3,7 +3,6 @@
 import filecmp
 import hashlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from paceline.errors import PacelineError
-from paceline.launch.jobs import JobFolder
+from paceline.launch.jobs import JobFolder, read_versioned, write_versioned
 
 FORMAT = 1
 
@@ -52,27 +51,20 @@ class FetchRecord:
     occupied: list[str] = field(default_factory=list)
     """The job's folders of checkpoints that, on this machine, hold another run's."""
 
+    def __post_init__(self) -> None:
+        # JSON has lists in the place of tuples.
+        self.sent = {name: Stamp(*stamp) for name, stamp in self.sent.items()}
+        for copies in self.fetched, self.fetched_outside:
+            copies.update({name: Copy(source, Stamp(*stamp)) for name, (source, stamp) in copies.items()})
+
     @classmethod
     def load(cls, file: Path) -> Self | None:
         """None for a job that never started."""
-        try:
-            fields = json.loads(file.read_bytes())
-            if (found := fields.pop("format")) != FORMAT:
-                raise PacelineError(f"{file} has format {found}, and this paceline reads {FORMAT}. Upgrade paceline.")
-            fields["sent"] = {name: Stamp(*stamp) for name, stamp in fields["sent"].items()}
-            for key in "fetched", "fetched_outside":
-                fields[key] = {name: Copy(source, Stamp(*stamp)) for name, (source, stamp) in fields[key].items()}
-            return cls(**fields)
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise PacelineError(f"{file} is damaged ({error}). Copy the results by hand, and delete it.") from error
+        return read_versioned(file, FORMAT, cls, "Copy the results by hand, and delete it.") if file.exists() else None
 
     def save(self, file: Path) -> None:
-        draft = file.with_suffix(".new")
         try:
-            draft.write_text(json.dumps({"format": FORMAT, **vars(self)}))
-            draft.replace(file)
+            write_versioned(file, FORMAT, vars(self))
         except OSError as error:
             raise PacelineError(f"cannot write {file} ({error.strerror}). Make room on that disk.") from error
 
@@ -90,16 +82,10 @@ class Destination:
     """
 
     def __init__(
-        self,
-        path: Path,
-        sent: dict[str, Stamp],
-        fetched: dict[str, Copy],
-        record: FetchRecord,
-        job: JobFolder,
-        notify: Callable[[str], None],
-        subfolder: str = "",
+        self, path: Path, record: FetchRecord, job: JobFolder, notify: Callable[[str], None], is_outside: bool = False
     ) -> None:
-        self.path, self._sent, self.fetched = path, sent, fetched
+        self.path, subfolder = path, "outside" * is_outside
+        self._sent, self.fetched = ({}, record.fetched_outside) if is_outside else (record.sent, record.fetched)
         self._record, self._job, self._notify = record, job, notify
         self.replaced = job.path / "replaced" / subfolder
         """Where this machine's files go when a result takes their place."""

@@ -125,7 +125,7 @@ def collect_uploads(options: Ec2Options, spec: JobSpec) -> UploadSet:
     words = [word.partition("=")[2] if word.startswith("-") else word for word in spec.command]
     words += _implied_paths(spec.command)
     paths = [word for word in dict.fromkeys(words) if os.path.exists(word) and Path(word).parts]  # noqa: PTH110
-    tracked = sync.list_files(Path.cwd())
+    tracked = sync.read_listing(Path.cwd()).files
     known = set(tracked)
     extra = {}
     for source in [*filter(_is_inside, paths), *map(str, options.send or [])]:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from paceline.errors import PacelineError
 from paceline.launch.connection import HostError
@@ -22,6 +22,7 @@ from paceline.launch.platforms.ec2 import access
 from paceline.launch.platforms.ec2.access import CONTAINER_LABEL, START_MARK, InstanceSsh
 from paceline.launch.platforms.ec2.destination import IN_CHECKPOINT, MANIFEST, Destination, FetchRecord, Stamp
 from paceline.launch.sync import rsync_reason
+from paceline.launch.transport import run_all
 from paceline.text import format_bytes, format_count, format_list
 
 Result = TypeVar("Result")
@@ -64,11 +65,6 @@ async def send_files(ssh: InstanceSsh, host: Host, files: list[str]) -> None:
         await _rsync(ssh, host, arguments, files, "cannot send the job's files", fix)
 
 
-class Source(NamedTuple):
-    host: Host
-    instance_id: str
-
-
 class Download:
     """Brings the new and changed files of one folder on the instances to `destination`.
 
@@ -83,21 +79,23 @@ class Download:
         # what a cancelled fetch began is over before the next fetch looks.
         self._disk = ThreadPoolExecutor(1)
 
-    async def take_all(self, source: Source) -> None:
+    async def take_all(self, host: Host) -> None:
         """Call when the job has ended."""
         # A job that used sudo may have left files that only root can read.
         unlock = self._find("! -type l ! -readable -prune -exec sudo -n chmod -R a+rX {} +")
-        _, present = await self._list(source.host, first=f"{unlock}; ")
-        new = await self._on_disk(lambda: self._destination.find_new(source.instance_id, present))
-        for name in await self._identical(source.host, self._destination.find_possible_duplicates(new)):
+        instance_id = self._ssh.instance_ids[host]
+        _, present = await self._list(host, first=f"{unlock}; ")
+        new = await self._on_disk(lambda: self._destination.find_new(instance_id, present))
+        for name in await self._identical(host, self._destination.find_possible_duplicates(new)):
             del new[name]
-        await self._take(source, new, check=False)
-        await self._on_disk(lambda: self._destination.drop_deleted(source.instance_id, present))
+        await self._take(host, new, check=False)
+        await self._on_disk(lambda: self._destination.drop_deleted(instance_id, present))
 
-    async def take_finished(self, source: Source) -> None:
+    async def take_finished(self, host: Host) -> None:
         """Call while the job runs. Files that it may still be writing are left for later."""
-        now, present = await self._list(source.host, only=_WRITTEN_BY_THE_JOB)
-        new = await self._on_disk(lambda: self._destination.find_new(source.instance_id, present))
+        instance_id = self._ssh.instance_ids[host]
+        now, present = await self._list(host, only=_WRITTEN_BY_THE_JOB)
+        new = await self._on_disk(lambda: self._destination.find_new(instance_id, present))
         # A checkpoint's folder appears whole.
         saves = {name: int(match["number"]) for name in new if (match := IN_CHECKPOINT.fullmatch(name))}
         last_save = max(saves.values(), default=0)
@@ -112,11 +110,11 @@ class Download:
         fetched = self._destination.fetched.keys()
         unseen = new.keys() - fetched
         for files in newest, quiet:
-            await self._take(source, files, check=True)
+            await self._take(host, files, check=True)
         # What the job has deleted stays here until what it wrote instead has arrived.
         if newest.keys() <= fetched:
             suffixes = {Path(name).suffix for name in unseen & fetched}
-            await self._on_disk(lambda: self._destination.drop_deleted(source.instance_id, present, suffixes))
+            await self._on_disk(lambda: self._destination.drop_deleted(instance_id, present, suffixes))
 
     def _find(self, expression: str) -> str:
         return f"find . -ignore_readdir_race {self._prune} {expression}"
@@ -126,7 +124,7 @@ class Download:
 
     async def _run(self, host: Host, script: str, what: str, stdin: bytes = b"") -> list[str]:
         script = f"cd {shlex.quote(self._folder)} && {{ {script}; }}"
-        return os.fsdecode(await self._ssh.run(host, script, what, _CHECK_NETWORK, stdin)).split("\0")[:-1]
+        return os.fsdecode(await self._ssh.shell(host, script, what, _CHECK_NETWORK, stdin)).split("\0")[:-1]
 
     async def _list(self, host: Host, first: str = "", only: str = "") -> tuple[int, dict[str, Stamp]]:
         """The host's clock, and its files."""
@@ -145,34 +143,34 @@ class Download:
             lambda: [name for name in theirs if theirs[name] == self._destination.checksum(name)]
         )
 
-    async def _take(self, source: Source, files: dict[str, Stamp], check: bool) -> None:
+    async def _take(self, host: Host, files: dict[str, Stamp], check: bool) -> None:
         """With `check`, files that changed during the transfer are left for later."""
         what, fix = "cannot fetch the results", f"Check that {self._destination.path} has room, and the network."
         try:
-            for inbox, names in (await self._on_disk(partial(self._make_inboxes, source, files))).items():
+            for inbox, names in (await self._on_disk(partial(self._make_inboxes, host, files))).items():
                 arguments = ["--links", "--ignore-missing-args", "--chmod=Du+rwx"]
-                arguments += [*self._ssh.rsync_destination(source.host, f"{self._folder}/"), str(inbox / "files")]
-                await _rsync(self._ssh, source.host, arguments, names, what, fix)
+                arguments += [*self._ssh.rsync_destination(host, f"{self._folder}/"), str(inbox / "files")]
+                await _rsync(self._ssh, host, arguments, names, what, fix)
                 if check:
-                    _, present = await self._list(source.host, only=_WRITTEN_BY_THE_JOB)
+                    _, present = await self._list(host, only=_WRITTEN_BY_THE_JOB)
                     names = [name for name in names if present.get(name) == files[name] or name.endswith(_LOG_SUFFIXES)]
-                await self._on_disk(partial(self._empty_inbox, source, inbox, names))
+                await self._on_disk(partial(self._empty_inbox, host, inbox, names))
         except OSError as error:
-            raise HostError(source.host, f"{what} ({error})", fix) from error
+            raise HostError(host, f"{what} ({error})", fix) from error
 
-    def _make_inboxes(self, source: Source, names: Iterable[str]) -> dict[Path, list[str]]:
+    def _make_inboxes(self, host: Host, names: Iterable[str]) -> dict[Path, list[str]]:
         inboxes = defaultdict(list)
         for name in names:
-            inboxes[self._destination.inbox(source.instance_id, name)].append(name)
+            inboxes[self._destination.inbox(self._ssh.instance_ids[host], name)].append(name)
         for inbox in inboxes:
             inbox.mkdir(parents=True, exist_ok=True)
             (inbox / ".gitignore").write_text("*\n")
         return inboxes
 
-    def _empty_inbox(self, source: Source, inbox: Path, names: list[str]) -> None:
+    def _empty_inbox(self, host: Host, inbox: Path, names: list[str]) -> None:
         # A checkpoint without its manifest is passed over, so that file goes last.
         for name in sorted(names, key=lambda name: name.endswith(MANIFEST)):
-            self._destination.place(source.instance_id, name, inbox / "files" / name)
+            self._destination.place(self._ssh.instance_ids[host], name, inbox / "files" / name)
         shutil.rmtree(inbox)
 
 
@@ -199,7 +197,7 @@ class OutsideDownload(Download):
         # A disk in a folder that the user may not enter, such as Docker's, has nothing of the job's.
         return f"""{disks} && echo "$disks" | while read -r disk; do [ ! -x "$disk" ] || {find} || exit; done"""
 
-    async def _take(self, source: Source, files: dict[str, Stamp], check: bool) -> None:
+    async def _take(self, host: Host, files: dict[str, Stamp], check: bool) -> None:
         """These may be a whole data set, which must neither surprise the user nor fill this machine's disk."""
         size, path = sum(found.size for found in files.values()), self._destination.path
         if size > _LARGE_BYTES:
@@ -207,20 +205,20 @@ class OutsideDownload(Download):
             what = f"the job wrote {format_bytes(size)} outside its folder, such as /{largest}"
             if size > shutil.disk_usage(next(filter(Path.exists, [path, *path.parents]))).free:
                 fix = "Make room, or give `paceline ec2 fetch` another disk with --into."
-                raise HostError(source.host, f"{what}, and {path} has no room for that", fix)
+                raise HostError(host, f"{what}, and {path} has no room for that", fix)
             if not self._has_notified:
                 self._has_notified = True
                 self._notify(f"{what}. It is being fetched; what is in a folder named .cache is not.")
-        await super()._take(source, files, check)
+        await super()._take(host, files, check)
 
 
 class ContainerDownload(OutsideDownload):
     """The same for a job in an image. What its containers have changed is first copied out of them."""
 
-    async def take_all(self, source: Source) -> None:
+    async def take_all(self, host: Host) -> None:
         async def run(script: str) -> list[str]:
             what, fix = "cannot copy the results out of the container", "Check that the instance's disk has room."
-            printed = await self._ssh.run(source.host, "bash -e -o pipefail", what, fix, os.fsencode(script))
+            printed = await self._ssh.shell(host, "bash -e -o pipefail", what, fix, os.fsencode(script))
             return [line for line in os.fsdecode(printed).split("\n") if line]
 
         listing = f"mkdir -p {self._folder}; sudo -n docker ps --all --quiet --filter=label={CONTAINER_LABEL}"
@@ -233,9 +231,9 @@ class ContainerDownload(OutsideDownload):
                 script += f"sudo -n install -d {parent}\n"
                 script += f"sudo -n docker cp {origin} - | sudo -n tar -x --numeric-owner -f - -C {parent}\n"
             await run(script)
-        await super().take_all(source)
+        await super().take_all(host)
 
-    async def take_finished(self, source: Source) -> None:
+    async def take_finished(self, host: Host) -> None:
         """A container is on the root disk, which a stopped instance keeps."""
 
     def _find(self, expression: str) -> str:
@@ -267,34 +265,23 @@ async def _rsync(ssh: InstanceSsh, host: Host, arguments: list[str], files: Iter
 
 
 class Results:
-    """Keeps `record` and its `file` true: an instance leaves `unfetched` only when all that it wrote is here."""
+    """Keeps `record` and its file true: an instance leaves `unfetched` only when all that it wrote is here."""
 
     def __init__(
-        self,
-        ssh: InstanceSsh,
-        instance_ids: dict[Host, str],
-        record: FetchRecord,
-        file: Path,
-        job: JobFolder,
-        notify: Callable[[str], None],
-        into: Path | None = None,
+        self, ssh: InstanceSsh, record: FetchRecord, job: JobFolder, notify: Callable[[str], None], into: Path | None
     ) -> None:
-        self._ssh, self._instance_ids, self._notify = ssh, instance_ids, notify
-        self._record, self._file = record, file
-        self._reasons = dict.fromkeys(instance_ids, "the fetch was given up.")
+        self._ssh, self._record, self._notify = ssh, record, notify
+        self._reasons = dict.fromkeys(ssh.instance_ids, "the fetch was given up.")
         self._ended: set[Host] = set()
-        folder, outside = into or Path(job.describe().folder), (into or job.path) / "outside"
-        self._here = Destination(folder, record.sent, record.fetched, record, job, notify)
-        self._outside = Destination(outside, {}, record.fetched_outside, record, job, notify, "outside")
+        self._here = Destination(into or Path(job.describe().folder), record, job, notify)
+        self._outside = Destination((into or job.path) / "outside", record, job, notify, is_outside=True)
         kind, root = (ContainerDownload, _CONTAINERS_COPY) if record.flags["image"] else (OutsideDownload, "/")
-        self._downloads = [
-            Download(ssh, record.folder, self._here),
-            kind(ssh, root, record.folder, self._outside, notify),
-        ]
+        outside = kind(ssh, root, record.folder, self._outside, notify)
+        self._downloads = [Download(ssh, record.folder, self._here), outside]
 
     async def fetch_periodically(self) -> None:
         # Side by side, so that a data set in /tmp does not hold up the checkpoints.
-        await access.run_all(map(self._repeat, self._downloads))
+        await run_all(map(self._repeat, self._downloads))
 
     async def _repeat(self, download: Download) -> None:
         """Fetch from the first host that answers, because every worker's host has a whole copy of the checkpoints."""
@@ -302,13 +289,13 @@ class Results:
         while True:
             await asyncio.sleep(INTERVAL_SECONDS)
             errors = []
-            for source in self._unfetched():
+            for host in self._unfetched():
                 try:
-                    await download.take_finished(source)
+                    await download.take_finished(host)
                     break
                 except HostError as error:
                     errors.append(error)
-                    if await self._ssh.answers(source.host):
+                    if not await self._ssh.find_unreachable([host]):
                         break
             self._save()
             if errors and not has_warned:
@@ -335,7 +322,7 @@ class Results:
     def problems(self) -> list[str]:
         """A sentence for each reason why a host's results are not here."""
         hosts_by_reason = defaultdict(list)
-        for host, _ in self._unfetched():
+        for host in self._unfetched():
             hosts_by_reason[self._reasons[host]].append(host)
         return [
             f"the results on {format_list(hosts)} were not fetched: {why}" for why, hosts in hosts_by_reason.items()
@@ -343,33 +330,33 @@ class Results:
 
     @property
     def lacks_only_ended_hosts(self) -> bool:
-        return all(host in self._ended for host, _ in self._unfetched())
+        return all(host in self._ended for host in self._unfetched())
 
-    def _unfetched(self) -> list[Source]:
+    def _unfetched(self) -> list[Host]:
         unfetched = set(self._record.unfetched)
-        return [Source(*pair) for pair in self._instance_ids.items() if pair[1] in unfetched]
+        return [host for host, instance_id in self._ssh.instance_ids.items() if instance_id in unfetched]
 
     async def _try(self) -> list[HostError]:
-        sources = [source for source in self._unfetched() if source.host not in self._ended]
+        hosts = [host for host in self._unfetched() if host not in self._ended]
         # All at once, since each host that is out of reach takes a timeout to show it.
-        errors = await self._ssh.find_unreachable([source.host for source in sources])
-        for source in sources:
-            if source.host not in errors:
+        errors = await self._ssh.find_unreachable(hosts)
+        for host in hosts:
+            if host not in errors:
                 try:
                     waiting = f"cd {shlex.quote(self._record.folder)} && {_WAIT_FOR_AGENT}"
-                    await self._ssh.run(source.host, waiting, "cannot list the results", _CHECK_NETWORK)
+                    await self._ssh.shell(host, waiting, "cannot list the results", _CHECK_NETWORK)
                     for download in self._downloads:
-                        await download.take_all(source)
-                    self._record.unfetched.remove(source.instance_id)
+                        await download.take_all(host)
+                    self._record.unfetched.remove(self._ssh.instance_ids[host])
                 except HostError as error:
-                    errors[source.host] = error
+                    errors[host] = error
                 self._save()
         self._reasons |= {host: f"{error.what}. {error.fix}" for host, error in errors.items()}
         return list(errors.values())
 
     def _save(self) -> None:
         with suppress(PacelineError):  # An outdated record only keeps more instances than it must.
-            self._record.save(self._file)
+            self._record.save(self._ssh.keys.record_file)
 
     def _print_summary(self) -> None:
         for destination, origin in (self._here, ""), (self._outside, " from outside the job's folder"):

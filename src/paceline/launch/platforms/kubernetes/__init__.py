@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,7 +10,6 @@ from resource import RLIM_INFINITY, RLIMIT_NOFILE, getrlimit, setrlimit
 
 from paceline import log
 from paceline.errors import InputError, PacelineError
-from paceline.flags import option
 from paceline.launch.agent import protocol
 from paceline.launch.blame import JobFailure
 from paceline.launch.hosts import MAX_HOSTS, Placement
@@ -26,17 +24,11 @@ from paceline.launch.platforms.kubernetes.manifests import (
     Workload,
     amount,
     as_yaml,
-    read_labels,
-    read_resources,
-    read_size,
-    read_volume,
 )
 from paceline.launch.platforms.kubernetes.pods import PodConnection, PodWatcher
-from paceline.launch.spec import IMAGE_FLAG, WORKERS_PER_HOST_FLAG, JobSpec
+from paceline.launch.spec import JobSpec
 from paceline.launch.supervisor import SupervisedAgent, Supervisor
 from paceline.text import format_count
-
-_PULL_POLICIES = {name.lower(): name for name in ("Always", "IfNotPresent", "Never")}
 
 _PERMISSIONS = {
     "jobs.batch": ["create", "get", "patch", "delete"],
@@ -55,30 +47,13 @@ _TRY_A_POD = ("create", "pods")
 
 
 @dataclass
-class KubernetesLauncher(Launcher):
-    image: str | None = IMAGE_FLAG
-    workers_per_host: int | None = WORKERS_PER_HOST_FLAG
-    namespace: str | None = option("Kubernetes: by default, kubectl's current namespace.", "NAME")
-    worker_resources: str | None = option("Kubernetes: for each worker pod, such as cpu=4,memory=16Gi,gpu=1.", "LIST")
-    server_resources: str | None = option("Kubernetes: for each server pod.", "LIST")
-    shm_size: str | None = option("Kubernetes: limit /dev/shm, which by default may use the pod's memory.", "SIZE")
-    volume: list[str] | None = option("Kubernetes: mount a claim or a node's folder. Repeatable.", "SOURCE:PATH[:ro]")
-    fs_group: int | None = option("Kubernetes: give this group every file of the writable volumes.", "GID", low=1)
-    image_pull_policy: str | None = option(
-        "Kubernetes: by default Always, unless --image has a digest.", "Always|IfNotPresent|Never"
-    )
-    node_selector: list[str] | None = option("Kubernetes: run workers on such nodes. Repeatable.", "KEY=VALUE")
-    label: list[str] | None = option("Kubernetes: put this label on every object. Repeatable.", "KEY=VALUE")
-    active_deadline: int | None = option("Kubernetes: stop pods that have run for this long.", "SECONDS", low=1)
-    pending_timeout: float | None = option(
-        "Kubernetes: how long pods may wait to start, even for new nodes. By default, 900.", "SECONDS"
-    )
-
+class KubernetesLauncher(Settings, Launcher):
     def plan(self, spec: JobSpec) -> None:
         super().plan(spec)
-        settings = self._read_settings()
-        _check_supported(spec, settings)
-        self._manifests = Manifests(spec, settings)
+        if self.server_resources and not spec.servers:
+            log.warning("warning: --server-resources has no effect without -s K.")
+        self._manifests = Manifests(spec, self)
+        _check_supported(spec, self._manifests.workers.per_pod)
         self._cleaner: Cleaner | None = None
         self._saved_pods: list[int] = []
 
@@ -87,13 +62,13 @@ class KubernetesLauncher(Launcher):
 
     def check(self) -> None:
         self._kubectl = Kubectl.current(self.namespace)
-        check_cluster(self._kubectl, self._manifests, log.warning)
+        check_cluster(self._kubectl, self._manifests)
 
     async def attempt(self, job: JobFolder, restart: int) -> PacelineError | None:
         manifests = self._manifests
         if restart:
             await asyncio.to_thread(self.release, job)
-            manifests = Manifests(self.spec.restarted(restart), manifests.settings, manifests.run_id, self._saved_pods)
+            manifests = Manifests(self.spec.restarted(restart), self, manifests.run_id, self._saved_pods)
         attempt = Attempt(self._kubectl, manifests, job)
         self._cleaner = attempt.cleaner
         try:
@@ -111,43 +86,8 @@ class KubernetesLauncher(Launcher):
         if cleaner:
             cleaner.finish(job.notify)
 
-    def _read_settings(self) -> Settings:
-        if not self.image:
-            raise InputError("--launcher kubernetes needs --image. Build one from paceline's Dockerfile.")
-        if not re.fullmatch(r"\w[\w.:/@-]*", self.image, re.ASCII):
-            raise InputError(f"--image must be a name such as registry/train:1, but got {self.image!r}.")
-        if self.namespace is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", self.namespace):
-            raise InputError(f"--namespace {self.namespace!r} is not valid. `kubectl get namespaces` lists them.")
-        if (seconds := self.pending_timeout) is not None and not seconds > 0:
-            raise InputError(f"--pending-timeout must be a positive number of seconds, but got {seconds:g}.")
-        policy = self.image_pull_policy and _PULL_POLICIES.get(self.image_pull_policy.lower())
-        if self.image_pull_policy and not policy:
-            raise InputError(
-                f"--image-pull-policy must be Always, IfNotPresent or Never, but got {self.image_pull_policy!r}."
-            )
-        volumes = [read_volume(text) for text in self.volume or []]
-        if len({"/dev/shm", *(volume.path for volume in volumes)}) <= len(volumes):
-            raise InputError("each --volume needs a path of its own, other than /dev/shm. Change one.")
-        if self.server_resources and not self.spec.servers:
-            log.warning("warning: --server-resources has no effect without -s K.")
-        return Settings(
-            self.image,
-            self.namespace,
-            min(self.workers_per_host or 1, self.spec.workers),
-            read_resources("--worker-resources", self.worker_resources),
-            read_resources("--server-resources", self.server_resources),
-            None if self.shm_size is None else read_size("--shm-size", self.shm_size),
-            volumes,
-            fs_group=self.fs_group,
-            pull_policy=policy,
-            node_selector=read_labels("--node-selector", self.node_selector),
-            labels=read_labels("--label", self.label),
-            active_deadline=self.active_deadline,
-            pending_timeout=self.pending_timeout,
-        )
 
-
-def _check_supported(spec: JobSpec, settings: Settings) -> None:
+def _check_supported(spec: JobSpec, per_pod: int) -> None:
     setup, workers = spec.setup, spec.workers
     if setup.sync_folder is not None or setup.requirements is not None:
         flag = "--sync-dst-dir" if setup.sync_folder is not None else "--prepare or --requirements"
@@ -158,12 +98,11 @@ def _check_supported(spec: JobSpec, settings: Settings) -> None:
         raise InputError("--launcher kubernetes does not take --interface: a pod has one network. Remove it.")
     if spec.min_workers < workers:
         raise InputError("--launcher kubernetes does not take --min-workers, because a restart waits for all pods.")
-    if workers % settings.workers_per_pod:
+    if workers % per_pod:
         raise InputError(
-            f"-n {workers} must be a multiple of --workers-per-host {settings.workers_per_pod}, "
-            "because all pods of a Job are alike."
+            f"-n {workers} must be a multiple of --workers-per-host {per_pod}, because all pods of a Job are alike."
         )
-    if (pods := workers // settings.workers_per_pod + spec.servers) > MAX_HOSTS:
+    if (pods := workers // per_pod + spec.servers) > MAX_HOSTS:
         raise InputError(f"the job needs {pods:,} pods, and the limit is {MAX_HOSTS}. Raise --workers-per-host.")
     variables = [*setup.variables.items(), *spec.worker_variables.items(), *spec.server_variables.items()]
     for what, text in [*((ascii(word), word) for word in spec.command), *variables]:
@@ -277,7 +216,7 @@ class Attempt(Supervisor):
             await asyncio.wait(tasks)
 
 
-def check_cluster(kubectl: Kubectl, manifests: Manifests, notify: Callable[[str], None]) -> None:
+def check_cluster(kubectl: Kubectl, manifests: Manifests) -> None:
     _allow_open_files(sum(workload.pods for workload in manifests.workloads))
     needed = [(verb, resource) for resource, verbs in _PERMISSIONS.items() for verb in verbs]
     denied = _denied(kubectl, [*needed, _TRY_A_POD])
@@ -289,10 +228,10 @@ def check_cluster(kubectl: Kubectl, manifests: Manifests, notify: Callable[[str]
     if manifests.settings.pending_timeout is None:
         _check_quotas(kubectl.list_if_allowed(kubectl.path("resourcequotas")) or [], manifests.workloads)
         nodes = kubectl.list_if_allowed("/api/v1/nodes") or []
-        _check_selector(nodes, manifests.settings.node_selector)
+        _check_selector(nodes, manifests.settings.node_labels)
         _check_nodes(nodes, manifests.workloads)
     _check_admission(kubectl, manifests, with_pods=_TRY_A_POD not in denied)
-    _check_claims(kubectl, manifests, notify)
+    _check_claims(kubectl, manifests)
 
 
 def _allow_open_files(pods: int) -> None:
@@ -344,7 +283,7 @@ def _check_admission(kubectl: Kubectl, manifests: Manifests, with_pods: bool) ->
         ) from error
 
 
-def _check_claims(kubectl: Kubectl, manifests: Manifests, notify: Callable[[str], None]) -> None:
+def _check_claims(kubectl: Kubectl, manifests: Manifests) -> None:
     wanted = dict.fromkeys(volume.source for volume in manifests.settings.volumes if volume.is_claim)
     if not wanted or (claims := kubectl.list_if_allowed(kubectl.path("persistentvolumeclaims"))) is None:
         return
@@ -358,7 +297,7 @@ def _check_claims(kubectl: Kubectl, manifests: Manifests, notify: Callable[[str]
         if manifests.workers.pods > 1 and modes[name] == {"ReadWriteOncePod"}:
             raise InputError(f"--volume: only one pod may mount {name}. Use a claim that is ReadWriteMany.")
         if manifests.workers.pods > 1 and modes[name] == {"ReadWriteOnce"}:
-            notify(f"warning: the claim {name} is ReadWriteOnce, so pods on a second node cannot mount it.")
+            log.warning(f"warning: the claim {name} is ReadWriteOnce, so pods on a second node cannot mount it.")
 
 
 def _check_quotas(quotas: list[Object], workloads: list[Workload]) -> None:

@@ -16,9 +16,10 @@ from typing import IO
 from paceline.errors import PacelineError
 from paceline.launch.agent import pod_output, protocol
 from paceline.launch.jobs import JobFolder
-from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError, last_error_line
+from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError
 from paceline.launch.platforms.kubernetes.manifests import Manifests, in_pod
 from paceline.launch.platforms.kubernetes.pods import PodConnection
+from paceline.launch.transport import last_line
 from paceline.text import format_count
 
 _PODS_SECONDS = 30
@@ -77,7 +78,7 @@ class Cleaner:
         try:
             status = self._process.wait(CALL_SECONDS + _PODS_SECONDS)
             self._stderr.seek(0)
-            reason = last_error_line(self._stderr.read())
+            reason = last_line(self._stderr.read())
         except subprocess.TimeoutExpired:
             status, reason = _OBJECTS_STAY, "the cluster does not answer"
         finally:

@@ -8,13 +8,13 @@ import signal
 import subprocess
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from subprocess import DEVNULL
 from typing import IO, Any, Self
 
 from paceline.errors import InputError, PacelineError
+from paceline.launch.transport import in_background, last_line, running
 
 CALL_SECONDS = 60.0
-
-_MAX_LINE_BYTES = 1 << 23
 
 
 class KubectlError(PacelineError):
@@ -59,67 +59,35 @@ class Kubectl:
 
     async def lines(self, *arguments: str, timeout_seconds: float) -> AsyncGenerator[bytes, None]:
         """Yield the command's output until it ends or goes silent, as it may when a connection breaks."""
-        process = await asyncio.create_subprocess_exec(
-            *self.command,
-            *arguments,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            limit=_MAX_LINE_BYTES,
-        )
-        assert process.stdout and process.stderr
-        error_text = asyncio.create_task(process.stderr.read())
-        try:
-            while True:
-                async with asyncio.timeout(timeout_seconds):
-                    line = await process.stdout.readline()
-                if not line.endswith(b"\n"):
-                    break
-                yield line
-                await asyncio.sleep(0)  # Yield to the other pods, however much this one prints.
-            if await process.wait():
-                raise KubectlError(last_error_line(await error_text))
-        except TimeoutError:
-            raise KubectlError(f"no answer in {timeout_seconds:g} s") from None
-        finally:
-            error_text.cancel()
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # With any program that it runs to log in.
-                await process.stdout.read()
-                await process.wait()
+        async with running(*self.command, *arguments, stdin=DEVNULL, end_with=signal.SIGKILL) as process:
+            assert process.stdout and process.stderr
+            try:
+                async with in_background(process.stderr.read()) as (error_text,):
+                    while True:
+                        async with asyncio.timeout(timeout_seconds):
+                            line = await process.stdout.readline()
+                        if not line.endswith(b"\n"):
+                            break
+                        yield line
+                        await asyncio.sleep(0)  # Yield to the other pods, however much this one prints.
+                    if await process.wait():
+                        raise KubectlError(last_line(await error_text))
+            except TimeoutError:
+                raise KubectlError(f"no answer in {timeout_seconds:g} s") from None
 
     async def transfer(self, *arguments: str, stdin: IO[bytes] | None = None, stdout: IO[bytes] | None = None) -> None:
         """Run a command that reads or writes a file of any size. It times out only if it stops making progress."""
         file = stdin or stdout
         assert file
-        process = await asyncio.create_subprocess_exec(
-            *self.command,
-            *arguments,
-            stdin=stdin or subprocess.DEVNULL,
-            stdout=stdout or subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
-        finished, position = asyncio.create_task(process.communicate()), 0
-        try:
+        source, target = stdin or DEVNULL, stdout or DEVNULL
+        async with running(*self.command, *arguments, stdin=source, stdout=target, end_with=signal.SIGKILL) as process:
+            finished, position = asyncio.create_task(process.communicate()), 0
             while not (await asyncio.wait([finished], timeout=CALL_SECONDS))[0]:
                 before, position = position, os.lseek(file.fileno(), 0, os.SEEK_CUR)  # The two processes share it.
                 if position == before:
                     raise KubectlError(f"no answer in {CALL_SECONDS:g} s")
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            _, error_text = await finished
         if process.returncode:
-            raise KubectlError(last_error_line(error_text.partition(b"command terminated with exit code")[0]))
-
-
-def last_error_line(stderr: bytes) -> str:
-    line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return line.removeprefix("error: ").rstrip(".") or "no error message"
+            raise KubectlError(last_line(finished.result()[1].partition(b"command terminated with exit code")[0]))
 
 
 def _run(command: list[str], text: str = "") -> str:
@@ -131,5 +99,5 @@ def _run(command: list[str], text: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise KubectlError(f"no answer in {CALL_SECONDS:g} s") from None
     if result.returncode:
-        raise KubectlError(last_error_line(result.stderr))
+        raise KubectlError(last_line(result.stderr))
     return result.stdout.decode()

@@ -7,21 +7,23 @@ import re
 import secrets
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from paceline.errors import InputError
+from paceline.flags import option
 from paceline.launch.agent import protocol
 from paceline.launch.agent.pod import places_in_pod
 from paceline.launch.hosts import Host
-from paceline.launch.spec import SERVER_COMMAND, JobSpec, forwarded_variables
+from paceline.launch.spec import IMAGE_FLAG, SERVER_COMMAND, WORKERS_PER_HOST_FLAG, JobSpec, forwarded_variables
 from paceline.runtime.sitehook import STALL_VARIABLE
 
 GPU = "nvidia.com/gpu"
 PENDING_SECONDS = 900.0
 
+_PULL_POLICIES = {name.lower(): name for name in ("Always", "IfNotPresent", "Never")}
 _UNITS: dict[str, Fraction] = {
     **{unit: Fraction(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], start=-3)},
     **{f"{unit}i": Fraction(1024) ** power for power, unit in enumerate("KMGTPE", start=1)},
@@ -62,30 +64,52 @@ class Volume(NamedTuple):
         return not self.source.startswith("/")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
-    image: str
-    namespace: str | None = None
-    workers_per_pod: int = 1
-    worker_resources: dict[str, str] = field(default_factory=dict)
-    server_resources: dict[str, str] = field(default_factory=dict)
-    shm_size: str | None = None
-    volumes: list[Volume] = field(default_factory=list)
-    fs_group: int | None = None
-    pull_policy: str | None = None
-    node_selector: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    active_deadline: int | None = None
-    pending_timeout: float | None = None
-    """A user who gives one expects to wait, so a cluster that has no room yet is not refused."""
+    """The flags of `--launcher kubernetes`, and what they mean."""
 
-    @property
-    def has_digest(self) -> bool:
-        return "@" in self.image
+    image: str | None = IMAGE_FLAG
+    workers_per_host: int | None = WORKERS_PER_HOST_FLAG
+    namespace: str | None = option("Kubernetes: by default, kubectl's current namespace.", "NAME")
+    worker_resources: str | None = option("Kubernetes: for each worker pod, such as cpu=4,memory=16Gi,gpu=1.", "LIST")
+    server_resources: str | None = option("Kubernetes: for each server pod.", "LIST")
+    shm_size: str | None = option("Kubernetes: limit /dev/shm, which by default may use the pod's memory.", "SIZE")
+    volume: list[str] | None = option("Kubernetes: mount a claim or a node's folder. Repeatable.", "SOURCE:PATH[:ro]")
+    fs_group: int | None = option("Kubernetes: give this group every file of the writable volumes.", "GID", low=1)
+    image_pull_policy: str | None = option(
+        "Kubernetes: by default Always, unless --image has a digest.", "Always|IfNotPresent|Never"
+    )
+    node_selector: list[str] | None = option("Kubernetes: run workers on such nodes. Repeatable.", "KEY=VALUE")
+    label: list[str] | None = option("Kubernetes: put this label on every object. Repeatable.", "KEY=VALUE")
+    active_deadline: int | None = option("Kubernetes: stop pods that have run for this long.", "SECONDS", low=1)
+    pending_timeout: float | None = option(
+        "Kubernetes: how long pods may wait to start, even for new nodes. By default, 900.", "SECONDS"
+    )
 
-    @property
-    def pending_seconds(self) -> float:
-        return self.pending_timeout or PENDING_SECONDS
+    def __post_init__(self) -> None:
+        if not self.image:
+            raise InputError("--launcher kubernetes needs --image. Build one from paceline's Dockerfile.")
+        if not re.fullmatch(r"\w[\w.:/@-]*", self.image, re.ASCII):
+            raise InputError(f"--image must be a name such as registry/train:1, but got {self.image!r}.")
+        if self.namespace is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", self.namespace):
+            raise InputError(f"--namespace {self.namespace!r} is not valid. `kubectl get namespaces` lists them.")
+        if (seconds := self.pending_timeout) is not None and not seconds > 0:
+            raise InputError(f"--pending-timeout must be a positive number of seconds, but got {seconds:g}.")
+        # A user who gives a timeout expects to wait, so a cluster that has no room yet is then not refused.
+        self.pending_seconds = self.pending_timeout or PENDING_SECONDS
+        self.has_digest = "@" in self.image
+        # A tag can be pushed again, and a node would go on using the image that it has.
+        policy = self.image_pull_policy or ("IfNotPresent" if self.has_digest else "Always")
+        self.pull_policy = _PULL_POLICIES.get(policy.lower())
+        if not self.pull_policy:
+            raise InputError(f"--image-pull-policy must be Always, IfNotPresent or Never, but got {policy!r}.")
+        self.volumes = [read_volume(text) for text in self.volume or []]
+        if len({"/dev/shm", *(volume.path for volume in self.volumes)}) <= len(self.volumes):
+            raise InputError("each --volume needs a path of its own, other than /dev/shm. Change one.")
+        if self.shm_size is not None:
+            check_size("--shm-size", self.shm_size)
+        self.node_labels = read_labels("--node-selector", self.node_selector)
+        self.labels = read_labels("--label", self.label)
 
 
 def amount(quantity: str) -> Fraction:
@@ -110,7 +134,7 @@ def read_resources(flag: str, text: str | None) -> dict[str, str]:
         if name in resources:
             raise InputError(f"{flag} gives {name} twice. Remove one.")
         if name.startswith(_SIZES):
-            read_size(f"{name} in {flag}", quantity)
+            check_size(f"{name} in {flag}", quantity)
         elif not re.fullmatch(r"\d{1,9}(\.\d{1,3}|m)?" if name == "cpu" else r"\d{1,9}", quantity, re.ASCII):
             example = "4, 0.5 or 500m" if name == "cpu" else "1, because a device cannot be divided"
             raise InputError(f"{flag}: {entry!r} is not a valid amount. Use a value such as {example}.")
@@ -130,11 +154,10 @@ def read_labels(flag: str, texts: list[str] | None) -> dict[str, str]:
     return labels
 
 
-def read_size(what: str, quantity: str) -> str:
+def check_size(what: str, quantity: str) -> None:
     # Kubernetes would read 16 as 16 bytes, and 512m as half a byte.
     if not _QUANTITY.fullmatch(quantity) or amount(quantity) < 1_000_000:
         raise InputError(f"{what} must be a size of at least 1M, such as 512Mi or 16Gi, but got {quantity!r}.")
-    return quantity
 
 
 def read_volume(text: str) -> Volume:
@@ -187,37 +210,33 @@ class Manifests:
         self.selector = f"{_JOB_LABEL}={self.name}"
         common = {name: value for name, value in forwarded_variables().items() if name not in _LOCAL_VARIABLES}
         common |= job_spec.setup.variables
-        self.workers = Workload(
-            self.name,
-            "worker",
-            job_spec.workers,
-            settings.workers_per_pod,
-            job_spec.command,
-            settings.worker_resources,
-            common | job_spec.worker_variables,
-        )
-        self.servers = Workload(
-            f"{self.name}-server",
-            "server",
-            job_spec.servers,
-            1,
-            SERVER_COMMAND,
-            settings.server_resources,
-            common | job_spec.server_variables,
-        )
+        per_pod = min(settings.workers_per_host or 1, job_spec.workers)
+        resources = read_resources("--worker-resources", settings.worker_resources)
+        variables = common | job_spec.worker_variables
+        self.workers = Workload(self.name, "worker", job_spec.workers, per_pod, job_spec.command, resources, variables)
+        resources = read_resources("--server-resources", settings.server_resources)
+        name, variables = f"{self.name}-server", common | job_spec.server_variables
+        self.servers = Workload(name, "server", job_spec.servers, 1, SERVER_COMMAND, resources, variables)
         self.workloads = [workload for workload in (self.workers, self.servers) if workload.size]
-        if taken := [key for key in settings.labels if key in (*self._own_labels(), _ROLE_LABEL)]:
+        own_labels = {"app.kubernetes.io/name": "paceline", _JOB_LABEL: self.name}
+        if taken := [key for key in settings.labels if key in (*own_labels, _ROLE_LABEL)]:
             raise InputError(f"--label {taken[0]} is one that paceline sets itself. Remove it.")
+        self._labels = settings.labels | own_labels
+        self._credentials_name = f"{self.name}-env"
+        given = (item for workload in self.workloads for item in workload.variables.items())
+        self._credentials = {name: value for name, value in given if _is_private(name, value)}
+        self._stop_seconds = min(job_spec.stop_seconds, 86_400)  # Kubernetes needs a finite number.
 
     @property
     def objects(self) -> list[Object]:
         """In the order in which to create them. The workers' Job is last."""
-        return [*self._credentials_secret(), *self._printable_objects()]
+        credentials = [self._secret(self._credentials_name, self._credentials)] if self._credentials else []
+        return [*credentials, *self._printable_objects()]
 
     def describe(self) -> str:
         """The objects as YAML. In place of the user's credentials, it has the command that creates their Secret."""
         text = as_yaml(self._printable_objects())
-        if not (names := list(self._credentials())):
+        if not (names := list(self._credentials)):
             return text
         namespace = [f"--namespace={self.settings.namespace}"] if self.settings.namespace else []
         # For a line that has only a name, kubectl takes the value from its own environment.
@@ -231,29 +250,12 @@ class Manifests:
 
     def _object(self, api_version: str, kind: str, name: str, **content: object) -> Object:
         namespace = {"namespace": self.settings.namespace} if self.settings.namespace else {}
-        metadata = {"name": name, **namespace, "labels": self._labels()}
+        metadata = {"name": name, **namespace, "labels": self._labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **content}
 
     def _printable_objects(self) -> list[Object]:
         secret = self._secret(self.name, {"PACELINE_SECRET": self.secret})
         return [secret, self._service(), self._network_policy(), *map(self._job, reversed(self.workloads))]
-
-    def _labels(self) -> dict[str, str]:
-        return self.settings.labels | self._own_labels()
-
-    def _own_labels(self) -> dict[str, str]:
-        return {"app.kubernetes.io/name": "paceline", _JOB_LABEL: self.name}
-
-    @property
-    def _credentials_name(self) -> str:
-        return f"{self.name}-env"
-
-    def _credentials(self) -> dict[str, str]:
-        variables = (item for workload in self.workloads for item in workload.variables.items())
-        return {name: value for name, value in variables if _is_private(name, value)}
-
-    def _credentials_secret(self) -> list[Object]:
-        return [self._secret(self._credentials_name, values)] if (values := self._credentials()) else []
 
     def _secret(self, name: str, values: dict[str, str]) -> Object:
         data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
@@ -270,7 +272,7 @@ class Manifests:
         return self._object("v1", "Service", self.name, spec=spec)
 
     def _job(self, workload: Workload) -> Object:
-        metadata = {"labels": self._labels() | {_ROLE_LABEL: workload.role}, "annotations": _DO_NOT_MOVE}
+        metadata = {"labels": self._labels | {_ROLE_LABEL: workload.role}, "annotations": _DO_NOT_MOVE}
         spec = {
             "completionMode": "Indexed",
             "completions": workload.pods,
@@ -289,8 +291,7 @@ class Manifests:
         container = {
             "name": CONTAINER,
             "image": self.settings.image,
-            # A tag can be pushed again, and a node would go on using the image that it has.
-            "imagePullPolicy": self.settings.pull_policy or ("IfNotPresent" if self.settings.has_digest else "Always"),
+            "imagePullPolicy": self.settings.pull_policy,
             "command": self._agent_command(workload),
             "args": list(map(_literal, workload.command)),
             "env": self._environment(workload),
@@ -311,8 +312,8 @@ class Manifests:
         }
         if self.settings.active_deadline:
             spec["activeDeadlineSeconds"] = self.settings.active_deadline
-        if workload.role == "worker" and self.settings.node_selector:
-            spec["nodeSelector"] = self.settings.node_selector
+        if workload.role == "worker" and self.settings.node_labels:
+            spec["nodeSelector"] = self.settings.node_labels
         # Clusters taint the nodes that have a device with its name, and not all add the toleration themselves.
         if devices := [name for name in workload.resources if "/" in name]:
             spec["tolerations"] = [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in devices]
@@ -321,10 +322,6 @@ class Manifests:
             apart = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
             spec["affinity"] = {"podAntiAffinity": apart}
         return spec
-
-    @property
-    def _stop_seconds(self) -> float:
-        return min(self.job_spec.stop_seconds, 86_400)  # Kubernetes needs a finite number.
 
     def _agent_command(self, workload: Workload) -> list[str]:
         options = {
