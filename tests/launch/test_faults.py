@@ -1,11 +1,17 @@
 """Whatever goes wrong in a job, the last screen names the cause once, and no process is left."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
+import paceline
+from paceline.runtime import sitehook
 from tests.launch.runs import finish, lockstep, parent_of, read_until, wait_until
 
 HANG_ON_THE_WAY_OUT = "import threading; threading.Thread(target=hang_here).start(); raise KeyError('shelf')"
@@ -231,3 +237,18 @@ def test_workers_and_their_children_die_even_if_both_halves_are_killed_at_once(u
             os.kill(pid, number)
     assert launcher.wait(10) == 1
     wait_until(lambda: not user.processes(), 10)
+
+
+def test_all_code_that_waits_for_other_ranks_is_declared(tmp_path):
+    source = Path(paceline.__file__).parent
+    communicates = re.compile(r"^(import|from) (torch\.distributed|zmq|paceline\.(comm|server))\b", re.MULTILINE)
+    waits = re.compile(r"(?<!checkpoints)\.(wait|result)\(\)|store\.wait\(|\.(recv\w*|poll)\(")
+    texts = {file: file.read_text() for file in source.rglob("*.py")}
+    files = [file for file, text in texts.items() if communicates.search(text) and waits.search(text)]
+    assert {"comm", "server"} < {file.relative_to(source).parts[0] for file in files}
+    names = [".".join(file.relative_to(source.parent).with_suffix("").parts) for file in files]
+    program = f"import {', '.join(name.removesuffix('.__init__') for name in names)}"
+    variables = os.environ | {sitehook.FOLDER_VARIABLE: str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=variables, check=True, timeout=120)
+    declared = (tmp_path / sitehook.COMMUNICATION_FILE).read_text().splitlines()
+    assert [file for file in files if not any(map(file.is_relative_to, declared))] == []

@@ -226,3 +226,6 @@ def _collective_timeout() -> timedelta | None:
     if stall_seconds is None:
         return None
     return timedelta(seconds=min(float(stall_seconds) + 300, _LONGEST_TIMEOUT_SECONDS))
+
+
+sitehook.declare_communication_code(__file__)

@@ -18,6 +18,7 @@ from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import NO_BOX, match_anchors, summed_losses
 from paceline.recipes.detect.transforms import noise_example, training_examples
 from paceline.recipes.task import LazyExamples, Task
+from paceline.runtime import sitehook
 
 _VOC_CLASSES, _VOC_IMAGES = 20, 16_551
 
@@ -121,3 +122,6 @@ def _open_images(
 
 def _numbers(count: int) -> list[str]:
     return list(map(str, range(count)))
+
+
+sitehook.declare_communication_code(__file__)

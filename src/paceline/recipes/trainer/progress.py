@@ -28,6 +28,7 @@ from paceline.flags import flag_name
 from paceline.recipes import TrainingOptions
 from paceline.recipes.run_folder import TENSORBOARD, WHEN_FULL, MetricsFile
 from paceline.recipes.task import Scores, Task
+from paceline.runtime import sitehook
 from paceline.runtime.job import Job
 
 PARTS = ("data", "forward", "backward", "network", "update")
@@ -329,3 +330,6 @@ def run_summary(
 
 def _format_flag(name: str, value: str | float) -> str:
     return f"{flag_name(name)} {value if isinstance(value, str) else format(value, 'g')}"
+
+
+sitehook.declare_communication_code(__file__)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.errors import PacelineError
+from paceline.runtime import sitehook
 
 
 class Terminated(PacelineError):
@@ -83,3 +84,6 @@ class SaveVote:
         if self._async_group is not None:
             dist.all_reduce(furthest, dist.ReduceOp.MAX, self._async_group)
         return int(furthest)
+
+
+sitehook.declare_communication_code(__file__)

@@ -26,7 +26,7 @@ from paceline.recipes import TrainingOptions
 from paceline.recipes.task import Multipliers, Task
 from paceline.recipes.trainer.progress import Progress, print_progress
 from paceline.recording.recorder import Recorder
-from paceline.runtime import process
+from paceline.runtime import process, sitehook
 from paceline.runtime.collectives import broadcast, gather_json
 from paceline.runtime.job import Job
 from paceline.schedules import CosineScheduler, MultiFactorScheduler, PolyScheduler, Schedule
@@ -324,3 +324,6 @@ def _open_store(task: Task, options: TrainingOptions, progress: Progress, schedu
     optimizer.set_wd_mult({name: both.wd for name, both in multipliers.items()})
     store.set_optimizer(optimizer)
     return store
+
+
+sitehook.declare_communication_code(__file__)
