@@ -4,10 +4,13 @@ import subprocess
 
 import pytest
 
+from paceline.cli.doctor import DoctorFlags
+from paceline.errors import InputError
 from paceline.launch import checks
 from paceline.launch.agent import environment
 from paceline.launch.doctor import count_parameters, plan_downloads
 from paceline.launch.hosts import Host
+from paceline.plan.cost import Workload
 
 A, B, C = map(Host, "abc")
 VERSIONS = {"Python": "3.12.1", "paceline": "0.1.0", "torch": "2.9.0", "CUDA": "12.8"}
@@ -34,10 +37,10 @@ def test_one_visit_finds_a_dead_host_a_slow_link_odd_data_and_low_limits_and_end
         f"warning: {c}: /dev/shm has 64 MiB free",
         f"warning: {b}: its link carries",
         "all-reduce: correct on 3 of 4 hosts",
-        "the link is the limit; what helps most: use --compression",
-        "predicted for more hosts like the slowest: 8: ",
+        f"the link is the limit; what helps: leave {b} out of the hostfile",
         "or else: use --batch-size",
-        f"or else: leave {b} out of the hostfile",
+        "or else: use --compression",
+        "predicted for more hosts like the slowest: 8: ",
     ]:
         assert line in result.stdout
     assert 30 < int(re.search(r"its link carries (\d+) Mb/s", result.stdout)[1]) < 70
@@ -90,6 +93,26 @@ def test_half_a_question_about_scaling_is_refused(user):
 @pytest.mark.slow
 def test_a_model_is_a_count_or_a_name():
     assert [count_parameters(model) for model in ("1000", "25.6m", "resnet18")] == [1000, 25_600_000, 11_689_512]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_counted_from_its_configuration_with_tied_weights_once(tmp_path):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 6}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert count_parameters(str(tmp_path)) == 81_912_576  # distilgpt2
+
+
+@pytest.mark.slow
+def test_without_transformers_the_error_says_to_install_it(tmp_path, monkeypatch):
+    (tmp_path / "transformers.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(InputError, match="pip install transformers"):
+        count_parameters("distilbert/distilgpt2")
+
+
+def test_accumulation_reaches_the_prediction():
+    flags = DoctorFlags(model="1K", batch_size=2, step_time=0.5, accumulation_steps=8)
+    assert flags.workload() == Workload(4000, batch_size=2, step_seconds=0.5, accumulation=8)
 
 
 def test_versions_that_differ_or_are_missing_are_pinned_on_the_odd_host():

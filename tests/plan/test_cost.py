@@ -54,28 +54,32 @@ def test_a_hidden_network_needs_no_remedy():
 
 
 def test_even_links_call_for_the_smallest_multiple_of_the_batch_that_hides_them():
-    _, remedy = remedies(workload(0.5), FOUR)
+    remedy = remedies(workload(0.5), FOUR)[0]
     assert "--batch-size 96" in remedy.advice
     assert remedy.samples_per_second == pytest.approx(4 * 32 / 0.5, rel=0.03)
 
 
 @pytest.mark.parametrize(("step_seconds", "codec"), [(0.7, "bf16"), (0.5, "int8"), (0.2, "int4"), (0.1, "2bit")])
-def test_the_first_remedy_is_the_mildest_codec_that_hides_the_wire(step_seconds, codec):
-    remedy = remedies(workload(step_seconds), FOUR)[0]
+def test_the_last_remedy_is_the_mildest_codec_that_hides_the_wire(step_seconds, codec):
+    remedy = remedies(workload(step_seconds), FOUR)[-1]
     assert f"--compression {codec}," in remedy.advice
     assert remedy.samples_per_second == pytest.approx(4 * 32 / step_seconds, rel=0.03)
 
 
-def test_the_order_of_remedies_does_not_turn_on_noise_in_the_measured_rate():
-    for megabits in range(30, 71):
-        found = remedies(workload(3), [*FOUR[:2], Machine("slow", 1, megabits * 1e6)])
-        assert [remedy.advice.split()[1] for remedy in found] == ["--compression", "--batch-size", "slow"]
+@pytest.mark.parametrize("megabits", [30, 50, 70])
+def test_a_lossy_codec_is_named_only_after_the_exact_remedies(megabits):
+    found = remedies(workload(3), [*FOUR[:2], Machine("slow", 1, megabits * 1e6)])
+    assert [remedy.advice.split()[0] for remedy in found] == ["leave", "use", "accumulate", "use"]
+    assert ["--compression" in remedy.advice for remedy in found] == [False, False, False, True]
 
 
-def test_a_larger_batch_comes_first_when_no_codec_hides_the_wire():
-    assert "--batch-size" in remedies(workload(0.01), FOUR)[0].advice
+def test_accumulation_shares_one_exchange_among_its_batches_and_hides_it_behind_one():
+    once, eight = predict(workload(0.5), FOUR), predict(workload(0.5)._replace(accumulation=8), FOUR)
+    assert (eight.wire_seconds, eight.step_seconds) == (once.wire_seconds, pytest.approx(7 * 0.5 + once.wire_seconds))
+    assert eight.samples_per_second == pytest.approx(8 * 4 * 32 / eight.step_seconds)
+    assert once.scaling < eight.ddp_scaling < eight.scaling == pytest.approx(8 * 0.5 / eight.step_seconds)
 
 
 def test_leaving_a_slow_machine_out_is_offered_with_what_it_gains():
-    *_, remedy = remedies(workload(2), [*FOUR[:3], Machine("slow", 1, 1e8)])
+    remedy, *_ = remedies(workload(2), [*FOUR[:3], Machine("slow", 1, 1e8)])
     assert remedy == ("leave slow out of the hostfile", pytest.approx(3 * 32 / 2, rel=0.03))

@@ -22,17 +22,18 @@ class DoctorFlags:
     hostfile: Path | None = HOSTFILE_FLAG
     ssh_command: str | None = SSH_COMMAND_FLAG
     data: list[str] | None = option("A file or folder that must be the same on every host. Repeatable.", "PATH")
-    model: str | None = option("Predict the scaling of a model, such as resnet50 or 25.6M.", "NAME|COUNT")
+    model: str | None = option("Predict the scaling of a model, such as resnet50, gpt2 or 25.6M.", "NAME|FOLDER|COUNT")
     batch_size: int | None = option("With --model: one worker's batch size.", "N", low=1, high=10**9)
-    step_time: float | None = option("With --model: the step time of one worker alone.", "SECONDS")
+    step_time: float | None = option("With --model: the time of one batch on one worker alone.", "SECONDS")
+    accumulation_steps: int | None = option("With --model: the batches in one optimizer step.", "N", low=1, high=10**6)
     json: bool = option("Print the findings as JSON.", default=False)
 
     def workload(self) -> Workload | None:
-        if (self.model, self.batch_size, self.step_time) == (None, None, None):
+        if (self.model, self.batch_size, self.step_time, self.accumulation_steps) == (None,) * 4:
             return None
         if not (self.model and self.batch_size and self.step_time and 1e-6 <= self.step_time < math.inf):
             raise InputError("a prediction needs all of --model, --batch-size and a positive --step-time.")
-        return Workload(4 * count_parameters(self.model), self.batch_size, self.step_time)
+        return Workload(4 * count_parameters(self.model), self.batch_size, self.step_time, self.accumulation_steps or 1)
 
 
 @command

@@ -58,10 +58,26 @@ for server in range(int(os.environ["PACELINE_SERVERS"])):
 print("\\nresult", json.dumps(result))
 dist.destroy_process_group()
 """
+# A Hugging Face model is built from its configuration on the meta device, so no weights are downloaded.
 _COUNT_PARAMETERS_PROGRAM = """
-import sys, torchvision.models as models
-options = {"weights_backbone": None} if sys.argv[1] not in models.list_models(models) else {}
-print(sum(parameter.numel() for parameter in models.get_model(sys.argv[1], **options).parameters()))
+import os, sys, torch, torchvision.models as models
+name = sys.argv[1]
+if name.lower() in models.list_models() and not os.path.isfile(f"{name}/config.json"):
+    options = {"weights_backbone": None} if name.lower() not in models.list_models(models) else {}
+    model = models.get_model(name.lower(), **options)
+else:
+    try:
+        import transformers
+    except ImportError:
+        sys.exit("torchvision has no such model, and one from Hugging Face needs `pip install transformers`")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        sys.exit(f"torchvision has no such model, and transformers says: {str(error).strip().splitlines()[0]}")
+    with_head = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        model = with_head(config) if with_head else transformers.AutoModel.from_config(config)
+print(sum(parameter.numel() for parameter in model.parameters()))
 """
 
 JSON_FORMAT = 1
@@ -271,14 +287,14 @@ async def run_all_reduce(group: AgentGroup, hostfile: Hostfile) -> protocol.Mess
 
 
 def count_parameters(model: str) -> int:
-    """`model` is a count such as 25.6M, or one of torchvision's names."""
+    """`model` is a count such as 25.6M, one of torchvision's names, or a Hugging Face model's name or folder."""
     if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMB]?)", model.upper()):
         return math.ceil(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]])
-    result = subprocess.run([sys.executable, "-c", _COUNT_PARAMETERS_PROGRAM, model.lower()], capture_output=True)
+    result = subprocess.run([sys.executable, "-c", _COUNT_PARAMETERS_PROGRAM, model], capture_output=True)
     if result.returncode:
-        reason = last_line(result.stderr)
-        raise InputError(f"--model {model!r}: {reason}. Give a torchvision name, or a parameter count such as 25.6M.")
-    return int(result.stdout)
+        fix = "Check the name, or give a parameter count such as 25.6M."
+        raise InputError(f"--model {model!r}: {last_line(result.stderr)}. {fix}")
+    return int(last_line(result.stdout))
 
 
 def findings_as_json(findings: Findings) -> protocol.Message:
@@ -370,7 +386,7 @@ def _conclusions(findings: Findings) -> Iterator[str]:
             f"{prediction.samples_per_second:,.0f} samples/s, with {prediction.wire_seconds:.2f} s a step on the wire"
         )
         for index, remedy in enumerate(findings.remedies):
-            lead = "or else" if index else "the link is the limit; what helps most"
+            lead = "or else" if index else "the link is the limit; what helps"
             yield f"  {lead}: {remedy.advice} ({remedy.samples_per_second:,.0f} samples/s)"
         if not findings.remedies:
             yield "  communication is fully hidden behind computation; what helps most: more workers, with -n"

@@ -18,15 +18,21 @@ USUAL_LATENCY_SECONDS = 100e-6
 
 _CHANNELS = 4
 _DDP_BUCKET_BYTES, _DDP_CHANNELS = 25 * 2**20, 2
-_TIE_SHARE = 0.05  # The model cannot tell closer speeds apart.
 
 
 class Workload(NamedTuple):
-    """One worker's share of training, and how long a step takes it alone."""
+    """One worker's share of training, and how long a batch takes it alone."""
 
     gradient_bytes: int
     batch_size: int
     step_seconds: float
+    accumulation: int = 1
+    """The number of batches in an optimizer step. Their gradients are exchanged once."""
+
+    @property
+    def accumulating_seconds(self) -> float:
+        """The wire is idle for this long in each step: it has only one backward and the next forward to hide behind."""
+        return (self.accumulation - 1) * self.step_seconds
 
 
 class Cluster(NamedTuple):
@@ -70,7 +76,8 @@ def paceline_seconds(workload: Workload, cluster: Cluster, compression: str = "n
     wire_seconds = _wire_seconds(workload, cluster, compression)
     slice_seconds = wire_seconds * min(cluster.slice_bytes / workload.gradient_bytes, 1)
     # A server answers only once it has a whole slice, so the way back adds a slice's time.
-    return max(workload.step_seconds + slice_seconds, wire_seconds) + slice_seconds * bool(cluster.servers)
+    seconds = max(workload.step_seconds + slice_seconds, wire_seconds) + slice_seconds * bool(cluster.servers)
+    return workload.accumulating_seconds + seconds
 
 
 def ddp_seconds(workload: Workload, cluster: Cluster, compression: str = "none") -> float:
@@ -79,12 +86,13 @@ def ddp_seconds(workload: Workload, cluster: Cluster, compression: str = "none")
     Its last bucket, which is half full on average, leaves only when backward has ended.
     """
     if cluster.hosts == 1:
-        return workload.step_seconds
+        return workload.accumulating_seconds + workload.step_seconds
     sent_bytes = link_load(cluster.workers, servers=0) * _compressed_bytes(workload, compression)
     hops = 2 * (cluster.workers - 1) * math.ceil(workload.gradient_bytes / _DDP_BUCKET_BYTES)
     wire_seconds = _carrying_seconds(cluster, sent_bytes, hops, _DDP_CHANNELS)
     last_share = min(_DDP_BUCKET_BYTES / workload.gradient_bytes, 1) / 2
-    return max(workload.step_seconds + wire_seconds * last_share, workload.step_seconds / 3 + wire_seconds)
+    seconds = max(workload.step_seconds + wire_seconds * last_share, workload.step_seconds / 3 + wire_seconds)
+    return workload.accumulating_seconds + seconds
 
 
 def predict(workload: Workload, machines: Sequence[Machine], compression: str = "none") -> Prediction:
@@ -96,34 +104,34 @@ def predict(workload: Workload, machines: Sequence[Machine], compression: str = 
         latency_seconds=max(machine.latency_seconds for machine in machines),
     )
     step_seconds = paceline_seconds(workload, cluster, compression)
+    alone_seconds = workload.accumulation * workload.step_seconds
     return Prediction(
         _wire_seconds(workload, cluster, compression),
         step_seconds,
-        samples_per_second=cluster.workers * workload.batch_size / step_seconds,
-        scaling=workload.step_seconds / step_seconds,
-        ddp_scaling=workload.step_seconds / ddp_seconds(workload, cluster),
+        samples_per_second=cluster.workers * workload.accumulation * workload.batch_size / step_seconds,
+        scaling=alone_seconds / step_seconds,
+        ddp_scaling=alone_seconds / ddp_seconds(workload, cluster),
     )
 
 
 def remedies(workload: Workload, machines: Sequence[Machine]) -> list[Remedy]:
-    """Changes that would speed the job up, the most helpful first. None if the network is hidden already."""
+    """Changes that would speed the job up, the lossy one last. None if the network is hidden already."""
     now = predict(workload, machines)
     if now.wire_seconds <= workload.step_seconds:
         return []
-    factor = math.ceil(now.wire_seconds / workload.step_seconds)
-    larger = Workload(workload.gradient_bytes, workload.batch_size * factor, workload.step_seconds * factor)
-    advice = f"use --batch-size {larger.batch_size}, or exchange once in {factor} batches with optimizer.no_sync()"
-    found = [_compress(workload, machines), Remedy(advice, predict(larger, machines).samples_per_second)]
+    found = []
     by_rate = sorted(machines, key=lambda machine: machine.bits_per_second)
     dropped = max(range(len(by_rate)), key=lambda count: predict(workload, by_rate[count:]).samples_per_second)
     if dropped:
         names = ", ".join(machine.name for machine in by_rate[:dropped])
-        found.append(
-            Remedy(f"leave {names} out of the hostfile", predict(workload, by_rate[dropped:]).samples_per_second)
-        )
-    # Of near equals, the first stays first: a codec leaves the batch, and so the learning rate, as it is.
-    as_good_as_best = (1 - _TIE_SHARE) * max(remedy.samples_per_second for remedy in found)
-    return sorted(found, key=lambda remedy: -min(remedy.samples_per_second, as_good_as_best))
+        found.append((f"leave {names} out of the hostfile", predict(workload, by_rate[dropped:])))
+    factor = math.ceil(now.wire_seconds / workload.step_seconds)
+    larger = workload._replace(batch_size=workload.batch_size * factor, step_seconds=workload.step_seconds * factor)
+    found.append((f"use --batch-size {larger.batch_size}", predict(larger, machines)))
+    longer = workload._replace(accumulation=workload.accumulation * factor)
+    found.append((f"accumulate {longer.accumulation} batches for each step, with no_sync()", predict(longer, machines)))
+    exact = [Remedy(advice, prediction.samples_per_second) for advice, prediction in found]
+    return [*exact, _compress(workload, machines)]
 
 
 def _compress(workload: Workload, machines: Sequence[Machine]) -> Remedy:
@@ -132,7 +140,8 @@ def _compress(workload: Workload, machines: Sequence[Machine]) -> Remedy:
         if (prediction := predict(workload, machines, name)).wire_seconds <= workload.step_seconds:
             break
     return Remedy(
-        f"use --compression {name}, or pass compression={name!r} to parallelize", prediction.samples_per_second
+        f"use --compression {name}, or compression={name!r} in parallelize, which is lossy",
+        prediction.samples_per_second,
     )
 
 
