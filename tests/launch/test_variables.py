@@ -53,3 +53,13 @@ def test_a_schedulers_task_is_hidden_and_its_allocation_is_not(user):
     user.variables |= dict.fromkeys([*task, *kept, "GROUP_RANK"], "7")
     (worker,) = shown(user.run("launch", "-n", 1, "python", "-c", SHOW))
     assert [name for name in [*task, *kept, "GROUP_RANK"] if worker.get(name) == "7"] == kept
+
+
+def test_the_frameworks_variables_that_stay_behind_are_named_without_their_values(ssh_user, cluster):
+    ssh_user.variables = {name: value for name, value in ssh_user.variables.items() if not name.startswith("HF_")}
+    ssh_user.variables |= {"HF_TOKEN": "hunter2", "MLFLOW_RUN_ID": "7", "WANDB_PROJECT": "p", "OTHER": "x"}
+    result = ssh_user.run("launch", *cluster.flags(), "-n", 1, "--env", "WANDB_PROJECT", "python", "-c", SHOW)
+    assert {"HF_TOKEN", "MLFLOW_RUN_ID", "WANDB_PROJECT"} & shown(result)[0].keys() == {"WANDB_PROJECT"}
+    assert "not forwarding HF_TOKEN, MLFLOW_RUN_ID. To forward one, add --env NAME" in result.stderr
+    assert "hunter2" not in result.stderr
+    assert "not forwarding" not in ssh_user.run("launch", "-n", 1, "true").stderr

@@ -204,7 +204,7 @@ async def start_workers(group: AgentGroup, spec: JobSpec, placement: Placement, 
         shared |= {"PACELINE_SECRET": secret, "PACELINE_SERVERS": str(placement.server_count)}
         rendezvous = await _arrange_rendezvous(group)
     threads = await _thread_counts(group, placement.workers)
-    supervisor = Supervisor(job, group.agents, placement, secret, spec.stall_seconds)
+    supervisor = Supervisor(job, group.agents, placement, secret, spec)
 
     async def start(agent: AgentConnection) -> None:
         await agent.call("set_stop_timeouts", stop_seconds=spec.stop_seconds, saving_seconds=spec.stall_seconds)
@@ -220,7 +220,7 @@ async def start_workers(group: AgentGroup, spec: JobSpec, placement: Placement, 
             variables = threads[agent] | _torchrun_variables(spec, placement, agent.host, job) | common
             await agent.call("start", command=spec.command, places=workers, variables=variables | spec.worker_variables)
 
-    job.notify(f"job {job.name}: {placement}, logs in {job.path}")
+    supervisor.announce(placement)
     await group.all(start)
     job.record("started")
     return supervisor

@@ -127,6 +127,8 @@ class Worker:
     """Some of its operations, such as sends, involve only some of the ranks."""
     split: bool = False
     frozen: bool = False
+    built_ddp: bool | None = None
+    """None until it has reported, which a pod whose log cannot be read never does."""
     reported_peer_lost: bool = False
     returncode: int | None = None
     out_of_memory: bool = False

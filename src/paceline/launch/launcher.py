@@ -116,7 +116,7 @@ class AgentLauncher(Launcher, Transport):
             supervisor = None
             try:
                 supervisor = await start_workers(group, spec, self._last_placement, job)
-                await supervisor.supervise(group.close, spec.stop_seconds)
+                await supervisor.supervise(group.close)
             except PacelineError as error:
                 # A restart is of no use if a scheduler is taking the hosts back, or if the job has never run.
                 if supervisor.preemption if supervisor else not restart:
@@ -141,8 +141,11 @@ class AgentLauncher(Launcher, Transport):
             problems += await _compare_files(workers, arguments)
         for problem in problems:
             job.notify(f"warning: {problem}")
-        fix = "Install it there, or use --prepare or --sync-dst-dir."
-        await workers.all(lambda agent: agent.call("require_program", name=program, fix=fix))
+        # A scheduler passes all variables on.
+        if not (self.is_local or self.is_scheduled) and (names := self.spec.unforwarded_variables()):
+            job.notify(f"not forwarding {', '.join(names)}. To forward one, add --env NAME, as in --env {names[0]}.")
+        fix, variables = "Install it there, or use --prepare or --sync-dst-dir.", self.spec.worker_variables
+        await workers.all(lambda agent: agent.call("require_program", name=program, fix=fix, variables=variables))
 
     async def _prepare_restart(self, group: AgentGroup, job: JobFolder) -> None:
         """Place the job on the hosts that still work. They may include one that was idle or has come back."""

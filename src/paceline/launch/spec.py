@@ -1,5 +1,6 @@
 """What the user asks for: a job, and how to prepare its hosts. Neither says where the job runs."""
 
+import json
 import math
 import os
 import re
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from paceline.codecs import COMPRESSIONS
 from paceline.errors import InputError
-from paceline.flags import option
+from paceline.flags import flag_name, option
 from paceline.launch.hosts import MAX_WORKERS, MAX_WORKERS_PER_HOST
+from paceline.runtime.sitehook import REPLACE_DDP_VARIABLE
 from paceline.text import read_small_text
 
 SERVER_COMMAND = ["python3", "-m", "paceline", "serve"]
@@ -25,7 +28,11 @@ _FORWARDED_NAMES = {
     "PYTORCH_ALLOC_CONF",
 }
 _FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_")
-_SET_BY_LAUNCHER = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PACELINE_(SECRET|SERVERS|SERVER_RANK)")
+# Those of Hugging Face, W&B and MLflow. Some are secrets, so the launcher only says that they stay behind.
+_FRAMEWORK_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "ACCELERATE_", "WANDB_", "MLFLOW_")
+_SET_BY_LAUNCHER = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|PACELINE_(SECRET|SERVERS|SERVER_RANK|REPLACE_DDP)"
+)
 
 # Flags that several launchers have.
 HOSTFILE_FLAG = option("One `[user@]host[:port] [slots=N] [role=server]` a line.", "FILE", "-H", "--hostfile")
@@ -65,6 +72,15 @@ class JobSpec:
     min_workers: int = 1
     joins_outer_job: bool = False
     """The workers are part of another launcher's job, whose variables give the rendezvous, secret and servers."""
+
+    @property
+    def replaces_ddp(self) -> bool:
+        return REPLACE_DDP_VARIABLE in self.worker_variables
+
+    def unforwarded_variables(self) -> list[str]:
+        """The names of the frameworks' variables that are set here, and that workers on other hosts will not get."""
+        given = self.setup.variables | self.worker_variables
+        return sorted(name for name in os.environ if name.startswith(_FRAMEWORK_PREFIXES) and name not in given)
 
     def restarted(self, restart: int) -> Self:
         """The same job, with the variables that tell its workers that it has been restarted."""
@@ -119,6 +135,10 @@ class JobFlags:
     stop_timeout: float = option("How long workers may take to save when the job is stopped.", "SECONDS", default=25)
     max_restarts: int = option("Restart a failed job up to N times, on the hosts that work.", "N", default=0, low=0)
     min_workers: int | None = option("Restart with as few as M workers. By default, all are needed.", "M", low=1)
+    replace_ddp: bool = option("Put paceline in the place of torch's DistributedDataParallel.", default=False)
+    compression: str | None = option(f"With --replace-ddp: one of {', '.join(COMPRESSIONS)}.", "NAME")
+    factors: bool = option("With --replace-ddp: send factors of large Linear layers' gradients.", default=False)
+    update_in_backward: bool = option("With --replace-ddp: update each layer during backward.", default=False)
     p3: bool = option("Accepted for MXNet's scripts. Gradients are always sent by priority.", default=False)
 
     def read(self, command: list[str], setup: HostSetup, default_workers: int | None) -> JobSpec:
@@ -140,13 +160,26 @@ class JobFlags:
             workers,
             self.num_servers,
             setup,
-            worker_variables=_read_variables(self.env_worker),
+            worker_variables=_read_variables(self.env_worker) | self._ddp_variables(),
             server_variables=_read_variables(self.env_server),
             stall_seconds=self.stall_timeout or math.inf,
             stop_seconds=self.stop_timeout,
             max_restarts=self.max_restarts,
             min_workers=self.min_workers or workers,
         )
+
+    def _ddp_variables(self) -> dict[str, str]:
+        compression = None if self.compression is None else self.compression.strip().lower()
+        if compression not in (None, *COMPRESSIONS):
+            raise InputError(f"--compression must be one of {', '.join(COMPRESSIONS)}, but got {self.compression!r}.")
+        options = {"compression": compression, "factors": self.factors, "update_in_backward": self.update_in_backward}
+        given = {name: value for name, value in options.items() if value}
+        if given and not self.replace_ddp:
+            raise InputError(
+                f"{flag_name(next(iter(given)))} is an option of --replace-ddp. Add that flag or, if this one is "
+                "meant for your script or recipe, put it after the command."
+            )
+        return {REPLACE_DDP_VARIABLE: json.dumps(given)} if self.replace_ddp else {}
 
 
 def forwarded_variables() -> dict[str, str]:

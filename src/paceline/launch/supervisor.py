@@ -23,6 +23,7 @@ from paceline.launch.blame import (
 from paceline.launch.connection import HostError, LauncherSuspended, error_with_status
 from paceline.launch.hosts import Host, Placement
 from paceline.launch.jobs import JobFolder
+from paceline.launch.spec import JobSpec
 from paceline.runtime.ranks import RankInfo, ServerInfo, read_rank_info
 from paceline.telemetry import Progress
 from paceline.text import format_list
@@ -47,13 +48,13 @@ class SupervisedAgent(Protocol):
 
 class Supervisor:
     def __init__(
-        self, job: JobFolder, agents: Sequence[SupervisedAgent], placement: Placement, secret: str, stall_seconds: float
+        self, job: JobFolder, agents: Sequence[SupervisedAgent], placement: Placement, secret: str, spec: JobSpec
     ) -> None:
         self.preemption: JobFailure | None = None
         """Set when a scheduler is about to take a host back."""
         self._job = job
         self._secret = secret
-        self._stall_seconds = stall_seconds
+        self._spec, self._stall_seconds = spec, spec.stall_seconds
         self._agents = {agent.host: agent for agent in agents}
         self._workers: dict[RankInfo | ServerInfo, Worker] = {}
         self._meter = ProgressMeter(job)
@@ -64,16 +65,17 @@ class Supervisor:
             self._add(agent, [*placement.workers.get(agent.host, ()), *placement.servers.get(agent.host, ())])
             agent.on_event = partial(self._note, agent)
 
-    async def supervise(self, close: Callable[[], Awaitable[None]], stop_seconds: float) -> None:
+    async def supervise(self, close: Callable[[], Awaitable[None]]) -> None:
         """Watch the job until it ends, call `close` to end its agents, and raise if it failed."""
         succeeded, failed_worker = False, None
         try:
             failure = await self.watch()
             succeeded, failed_worker = failure is None, failure and failure.failed_worker
             if self.preemption:
-                failed_worker = await self._wind_down(stop_seconds)
+                failed_worker = await self._wind_down()
         except asyncio.CancelledError:
-            failed_worker = await self._wind_down(stop_seconds)
+            failed_worker = await self._wind_down()
+            self._warn_if_no_ddp_was_built()
             raise
         finally:
             try:
@@ -84,6 +86,11 @@ class Supervisor:
             failure = self.preemption or failure  # A warning may arrive a moment after the failure that it caused.
             log_hint = f" Its log is {failed_worker.output.log_file}" if failed_worker else ""
             raise error_with_status(failure.message + log_hint, failure.status)
+        self._warn_if_no_ddp_was_built()
+
+    def announce(self, placement: Placement, where: str = "") -> None:
+        flag = ", with --replace-ddp" * self._spec.replaces_ddp
+        self._job.notify(f"job {self._job.name}: {placement}{where}{flag}, logs in {self._job.path}")
 
     async def watch(self) -> JobFailure | None:
         """Return None when every worker has succeeded, or else the failure. Raise if a host is lost."""
@@ -106,10 +113,10 @@ class Supervisor:
                 if failure := await self._check_for_stall():
                     return failure
 
-    async def _wind_down(self, stop_seconds: float) -> Worker | None:
+    async def _wind_down(self) -> Worker | None:
         """Send the workers SIGTERM and give them time to save. Return the first that has an error of its own."""
         agents = self._agents.values()
-        deadline, has_notified = protocol.StopDeadline(stop_seconds, self._stall_seconds), False
+        deadline, has_notified = protocol.StopDeadline(self._spec.stop_seconds, self._stall_seconds), False
         with suppress(HostError):  # No checkpoint can be saved without that host.
             await asyncio.gather(*(agent.call("request_stop") for agent in agents))
             while True:
@@ -126,6 +133,14 @@ class Supervisor:
                     has_notified = True
                     self._job.notify("waiting for the workers to save and exit; Ctrl-C ends them now")
         return next((worker for worker in self._ranks() if worker.output.held and not worker.lost_a_peer), None)
+
+    def _warn_if_no_ddp_was_built(self) -> None:
+        """Not for a job that failed, which may not have come that far."""
+        if self._spec.replaces_ddp and {worker.built_ddp for worker in self._ranks()} - {None} == {False}:
+            self._job.notify(
+                "warning: --replace-ddp had no effect, since no rank built a DistributedDataParallel. Check that the "
+                "script uses DDP, with more than one worker, and not FSDP or DeepSpeed."
+            )
 
     def stop_listening(self) -> None:
         for agent in self._agents.values():
@@ -182,7 +197,7 @@ class Supervisor:
             case "status":
                 worker.steps, worker.collectives = event["steps"], event["collectives"]
                 worker.uses_subgroups, worker.frozen = event["subgroups"], event["frozen"]
-                worker.reported_peer_lost = event["peer_lost"]
+                worker.reported_peer_lost, worker.built_ddp = event["peer_lost"], event["built_ddp"]
                 if event["raised"]:
                     worker.failed_at = worker.failed_at or now
                 elif not event["exited"]:

@@ -1,5 +1,7 @@
 """Reports a launched worker's progress, stack and failure to its agent, even if the script does not import paceline.
 
+Under `paceline launch --replace-ddp`, it also calls `paceline.replace_ddp` as soon as the worker has imported torch.
+
 The agent puts a copy of this file on PYTHONPATH as `sitecustomize`, so it imports the standard library alone and
 works on any Python from 3.8. It reports through small files in a folder that the agent made for this worker.
 """
@@ -21,6 +23,8 @@ from typing import Any
 
 FOLDER_VARIABLE = "PACELINE_WORKER_FOLDER"
 STALL_VARIABLE = "PACELINE_STALL_TIMEOUT"
+REPLACE_DDP_VARIABLE = "PACELINE_REPLACE_DDP"  # The options of `paceline.replace_ddp`, as a JSON object.
+DDP_BUILT_FILE = "ddp-built"
 SAVING_PREFIX = "saving-"  # A file with this prefix in the worker's folder makes a stopping launcher wait.
 PEER_LOST_FILE = "peer-lost"
 COMMUNICATION_FILE = "communication-code"
@@ -68,6 +72,13 @@ def declare_communication_code(path: str) -> None:
             file.write(path.encode("ascii", "backslashreplace") + b"\n")  # As faulthandler spells a path.
 
 
+def note_ddp_built() -> None:
+    """Call when a DistributedDataParallel is built. Under --replace-ddp, the launcher warns if no rank ever does."""
+    if (folder := worker_folder()) is not None:
+        with suppress(OSError):
+            (folder / DDP_BUILT_FILE).touch()
+
+
 def install() -> None:
     """Report to the agent from now on. Does nothing without an agent, or a second time."""
     folder = worker_folder()
@@ -80,10 +91,10 @@ def install() -> None:
     faulthandler.enable(2)
     faulthandler.register(STACK_SIGNAL, os.open(folder / "stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     _report_uncaught_exception(folder)
-    if _C10D in sys.modules:
-        _watch_torch(folder)
-    else:
-        sys.meta_path.insert(0, _AwaitTorch(folder))
+    _after_import(_C10D, functools.partial(_watch_torch, folder))
+    if REPLACE_DDP_VARIABLE in os.environ:
+        # If it is paceline that imports torch, `replace_ddp` cannot be imported until that module is complete.
+        _after_import("torch", _replace_ddp, outside="paceline")
 
 
 def _report_uncaught_exception(folder: Path) -> None:
@@ -99,25 +110,51 @@ def _report_uncaught_exception(folder: Path) -> None:
     sys.excepthook = excepthook
 
 
-class _AwaitTorch:
-    """An import hook that waits for torch, since importing it here would cost every Python process seconds."""
+def _after_import(name: str, action: Callable[[], None], outside: str = "") -> None:
+    """Call `action` once the module `name` is imported, and no module of the package `outside` is half imported."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _ImportHook(name, action, outside))
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+
+class _ImportHook:
+    """Waits for the script to import torch, since importing it here would cost every Python process seconds."""
+
+    def __init__(self, name: str, action: Callable[[], None], outside: str) -> None:
+        self._name, self._action, self._outside = name, action, outside
+        self._unfinished = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _C10D:
+        # The hook stays in place, because frameworks also look a module up only to see whether it is installed.
+        if name != self._name and name.partition(".")[0] != self._outside:
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_watch(module: Any) -> None:
-            execute(module)
-            _watch_torch(self._folder)
-
-        spec.loader.exec_module = execute_and_watch
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
         return spec
+
+    def _execute(self, execute: Callable[[Any], None], module: Any) -> None:
+        self._unfinished += 1
+        try:
+            execute(module)
+        finally:
+            self._unfinished -= 1
+        if not self._unfinished and self._name in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
+
+
+def _replace_ddp() -> None:
+    import json
+
+    paceline = importlib.util.find_spec("paceline") and importlib.import_module("paceline")
+    if not (replace_ddp := getattr(paceline, "replace_ddp", None)):
+        what = f"--replace-ddp needs the launcher's version of paceline in {sys.executable}"
+        print(f"paceline: error: {what}. Install it there, or use --prepare.", file=sys.stderr)
+        sys.exit(2)  # A framework would take an ImportError to mean that torch is missing.
+    replace_ddp(**json.loads(os.environ[REPLACE_DDP_VARIABLE]))
 
 
 def _watch_torch(folder: Path) -> None:

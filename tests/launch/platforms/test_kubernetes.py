@@ -150,6 +150,11 @@ def test_arguments_variables_and_ranks_arrive_as_given(user, kubernetes):
     }
 
 
+def test_a_job_that_replaces_ddp_and_builds_none_is_told_so(user, kubernetes):
+    result = user.run(*LAUNCH, "-n", 1, "--replace-ddp", "python3", "-c", "pass")
+    assert (result.returncode, result.stderr.count("--replace-ddp had no effect")) == (0, 1), result.stderr
+
+
 def test_files_outside_the_volumes_are_copied_to_the_jobs_folder(user, kubernetes):
     claim = make_claim(kubernetes, "data")
     make_claim(kubernetes, "inputs")

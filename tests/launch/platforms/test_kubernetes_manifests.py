@@ -72,6 +72,12 @@ def test_each_role_has_its_own_job_resources_variables_and_volumes():
     assert list(secret["data"]) == ["PACELINE_SECRET"]
 
 
+def test_only_workers_replace_ddp():
+    *_, servers, workers = dry_run("-s 1 --replace-ddp --factors")
+    entry = {"name": "PACELINE_REPLACE_DDP", "value": '{"factors": true}'}
+    assert [entry in pod_and_container(job)[1]["env"] for job in (servers, workers)] == [False, True]
+
+
 def test_no_volumes_files_change_their_group_unasked_and_a_read_only_claims_never():
     volumes = "--volume imagenet:/data:ro --volume results:/work"
     pod, _ = pod_and_container(dry_run(volumes)[-1])

@@ -6,6 +6,7 @@ import errno
 import fcntl
 import math
 import os
+import re
 import resource
 import shutil
 import socket
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.launch.agent import protocol
+from paceline.runtime import sitehook
 
 _NEWER_PYTHONS = [f"python3.{minor}" for minor in range(11, 20)]
 
@@ -123,10 +125,16 @@ def capacity() -> protocol.Message:
     return {"cores": count, "pool": f"{machine} {cores}", "threads": os.environ.get("OMP_NUM_THREADS")}
 
 
-def require_program(name: str, fix: str) -> None:
+def require_program(name: str, fix: str, variables: dict[str, str]) -> None:
+    """`variables` are those that the program will get, beside the agent's."""
     if not shutil.which(name):
         fix = f"Run it as `python {name}`." if name.endswith(".py") else fix
         raise protocol.AgentError(f"cannot find the program {name!r}", fix)
+    # Which Python any other program will run is known only once it does, and then the site hook checks.
+    if sitehook.REPLACE_DDP_VARIABLE in variables and re.fullmatch(r"python[\d.]*", Path(name).name):
+        trial = [name, "-c", "import importlib.util, sys; sys.exit(not importlib.util.find_spec('paceline'))"]
+        if subprocess.run(trial, env={**os.environ, **variables}, input=b"", capture_output=True).returncode:
+            raise protocol.AgentError(f"--replace-ddp needs paceline, and {shutil.which(name)} does not have it", fix)
 
 
 def versions() -> dict[str, str]:

@@ -251,7 +251,7 @@ class Pod:
 
     def _start(self, addresses: Addresses) -> None:
         command = self._options.command
-        environment.require_program(command[0], "Install it in the image.")
+        environment.require_program(command[0], "Install it in the image.", dict(os.environ))
         if interface := interfaces.having(addresses.own):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

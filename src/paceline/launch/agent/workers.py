@@ -221,6 +221,7 @@ class Worker:
                 "subgroups": (self.folder / "subgroups").exists(),
                 "raised": sitehook.living_pid(self.folder / "raised") is not None,
                 "peer_lost": (self.folder / sitehook.PEER_LOST_FILE).exists(),
+                "built_ddp": (self.folder / sitehook.DDP_BUILT_FILE).exists(),
                 "frozen": self.is_frozen,
                 "exited": self.process.returncode is not None,
             }

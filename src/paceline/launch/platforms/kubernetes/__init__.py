@@ -128,7 +128,7 @@ class Attempt(Supervisor):
         self._readers: dict[PodConnection, asyncio.Task[None]] = {}
         self._watchers: list[asyncio.Task[None]] = []
         self._is_terminating = False
-        super().__init__(job, self._pods, self._placement, manifests.secret, manifests.job_spec.stall_seconds)
+        super().__init__(job, self._pods, self._placement, manifests.secret, manifests.job_spec)
 
     @property
     def has_succeeded(self) -> bool:
@@ -136,16 +136,15 @@ class Attempt(Supervisor):
 
     async def run(self) -> None:
         """Return if every worker succeeded, and raise if not. The cleaner may still be running afterwards."""
-        job = self._job
-        job.set_hosts(list(map(str, self._placement.hosts)))
+        self._job.set_hosts(list(map(str, self._placement.hosts)))
         await asyncio.to_thread(self._create)
         where = f"{self._manifests.name} in namespace {self._kubectl.namespace} of {self._kubectl.context}"
-        job.notify(f"job {job.name}: {self._placement}, as {where}, logs in {job.path}")
+        self.announce(self._placement, f", as {where}")
         self._readers = {pod: self._spawn(pod.follow()) for pod in self._pods}
         self._watchers = [
             self._spawn(work) for work in (self._watch.follow_pods(), self._start(), self.files.back_up())
         ]
-        await self.supervise(self._close, self._manifests.job_spec.stop_seconds)
+        await self.supervise(self._close)
 
     def _create(self) -> None:
         objects = self._manifests.objects

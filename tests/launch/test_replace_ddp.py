@@ -1,0 +1,63 @@
+"""`paceline launch --replace-ddp` calls `paceline.replace_ddp` in each worker, before the script can use the class."""
+
+import venv
+
+import pytest
+
+from tests.launch.runs import by_rank
+
+# In the place of the engine's function. Like that one, it needs paceline's other modules to be complete.
+STAND_IN = """
+import sys, paceline
+def replace_ddp(**options):
+    import torch
+    from paceline.engine import parallelize
+    from paceline.runtime.job import init
+    torch.nn.parallel.DistributedDataParallel = options
+    print("replaced")
+paceline.replace_ddp = replace_ddp
+assert "torch" not in sys.modules
+"""
+NO_EFFECT = "warning: --replace-ddp had no effect"
+
+
+@pytest.mark.parametrize(
+    "first", ["import importlib.util; importlib.util.find_spec('torch')", "from paceline import init, parallelize"]
+)
+def test_the_class_is_replaced_once_and_with_the_options_however_torch_is_imported(user, first):
+    script = f"{STAND_IN}{first}\nfrom torch.nn.parallel import DistributedDataParallel as DDP\nprint(DDP)"
+    flags = ["--replace-ddp", "--compression", "Auto", "--update-in-backward"]
+    result = user.run("launch", "-n", 1, *flags, "python", "-c", script)
+    options = {"compression": "auto", "update_in_backward": True}
+    assert by_rank(result.stdout) == {0: ["replaced", str(options)]}, result.stderr
+    assert "1 worker on localhost, with --replace-ddp, logs in" in result.stderr
+
+
+@pytest.mark.parametrize(("builder", "warnings"), [("1", 0), ("none", 1)])
+def test_the_launcher_says_once_if_no_rank_built_a_ddp_whatever_children_the_ranks_have(user, builder, warnings):
+    script = f"""
+import os, subprocess, sys
+from paceline.runtime import sitehook
+if os.environ["RANK"] == {builder!r}:
+    sitehook.note_ddp_built()
+subprocess.run([sys.executable, "-c", "pass"])
+os.wait() if os.fork() else sys.exit()
+assert "torch" not in sys.modules
+"""
+    result = user.run("launch", "-n", 2, "--replace-ddp", "python", "-c", script)
+    assert (result.returncode, result.stderr.count(NO_EFFECT)) == (0, warnings), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message", "has_started"),
+    [([], "does not have it. Install it there", False), (["env"], "needs the launcher's version of paceline", True)],
+)
+def test_a_python_without_paceline_is_an_error_that_no_script_can_swallow(user, wrapper, message, has_started):
+    venv.create(user.folder / "bare", symlinks=True)
+    (user.folder / "torch.py").touch()
+    user.variables.pop("PYTHONPATH", None)
+    script = "open('started', 'w')\ntry: import torch\nexcept Exception: pass"
+    result = user.run("launch", "-n", 1, "--replace-ddp", *wrapper, "bare/bin/python", "-c", script)
+    assert (result.returncode, result.stderr.count(message)) == (2, 1), result.stderr
+    assert (user.folder / "started").exists() == has_started
+    assert NO_EFFECT not in result.stderr
