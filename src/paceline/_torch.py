@@ -7,20 +7,22 @@ is the hook that the launcher loads into each worker, which must run where pacel
 import dis
 import functools
 import gc
+import inspect
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Optimizer, swa_utils
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from paceline import log
 from paceline.errors import PacelineError
@@ -49,10 +51,16 @@ without_torch_function: Callable[[], AbstractContextManager[Any]] = _private(
 )
 foreach_zero: Callable[[list[Tensor]], None] = _private("_foreach_zero_")
 foreach_copy: Callable[[list[Tensor], list[Tensor]], None] = _private("_foreach_copy_")
+foreach_mul: Callable[[list[Tensor], Tensor], None] = _private("_foreach_mul_")
 _storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count")
 
 # Assigning to `__class__` would meet the property that `intercepting_class` defines.
 set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
+
+
+def foreach_clamp(tensors: list[Tensor], least: float, greatest: float) -> None:
+    torch._foreach_clamp_min_(tensors, least)
+    torch._foreach_clamp_max_(tensors, greatest)
 
 
 def count_tensors_using(storage: torch.UntypedStorage) -> int:
@@ -296,6 +304,15 @@ def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
     dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
 
 
+def reduce_scatter(group: Any, own: Tensor, whole: Tensor) -> Any:
+    """`own` may be this rank's part of `whole`. The public function's name differs between releases."""
+    return group._reduce_scatter_base(own, whole)
+
+
+def all_gather(group: Any, whole: Tensor, own: Tensor) -> Any:
+    return group._allgather_base(whole, own)
+
+
 def gloo_options_sharing_device(group: Any, timeout: timedelta) -> Any:
     """Options for another group, with one worker thread and no device thread of its own."""
     options = group._Options()
@@ -314,6 +331,8 @@ def count_collectives() -> int:
 
 addressed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 """Those whose address the program has taken. Nothing can intercept a read through an address."""
+state_dict_tensors = WeakIdKeyDictionary()
+"""As keys, the aliases of weights that `state_dict()` has made, and that something still holds."""
 cuda_streams: set[torch.cuda.Stream] = set()
 """All that the process has made. Streams come from a small pool and are never destroyed, so this stays small."""
 # Only its backward keeps a scale alive, so it goes even if an exception ends that backward.
@@ -347,7 +366,7 @@ class Patches:
     _live: Callable[[], "Patches | None"] = staticmethod(lambda: None)
 
     def __init__(self) -> None:
-        self._applied: set[str] = set()
+        self._applied: set[object] = set()
         self._undo = ExitStack()
         weakref.finalize(self, self._undo.close).atexit = False
 
@@ -375,43 +394,79 @@ class Patches:
 
         self._wrap(torch.amp.GradScaler, "scale", scale)
 
+    def track_state_dicts(self) -> None:
+        """Fill `state_dict_tensors`. A hook on the model would go into its copies and pickles."""
+
+        def save(original: Any, module: nn.Module, destination: Any, prefix: str, keep_vars: bool) -> None:
+            original(module, destination, prefix, keep_vars)
+            for name, parameter in () if keep_vars else module._parameters.items():
+                if parameter is not None and (alias := destination.get(prefix + name)) is not None:
+                    state_dict_tensors[alias] = None
+
+        self._wrap(nn.Module, "_save_to_state_dict", save)
+
+    def replace_stock_calls(self, **replacements: Callable[..., Any]) -> None:
+        """Each replacement gets torch's own function as its first argument. Compiled code keeps torch's."""
+        for call, (owner, name) in _find_stock_calls().items():
+            self._wrap(owner, name, _unless_compiling(replacements[call]))
+
+    def let_compiler_accept_guards(self) -> None:
+        """Dynamo checks a parameter's exact class before it reuses compiled code. Accept the intercepting class too.
+
+        The graph that is given such a parameter then sets off its guard, like any other reader.
+        """
+        from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
+
+        takes_name = "name" in inspect.signature(GuardBuilder.get).parameters  # in earlier releases
+
+        def match(original: Any, builder: Any, guard: Any, value: Any = None) -> Any:
+            if match_on_id_for_tensor(guard) or builder.check_fn_manager.output_graph.export:
+                return original(builder, guard, value)
+            found = builder.get(guard.name if takes_name else guard) if value is None else value
+            found = found() if isinstance(found, TensorWeakRef) else found
+            if type(found) is not nn.Parameter:
+                return original(builder, guard, value)
+            return _add_parameter_check(builder.get_guard_manager(guard), found, guard.name)
+
+        self._wrap(GuardBuilder, "TENSOR_MATCH", match)
+
     def track_cuda_streams(self) -> None:
         """Fill `cuda_streams`."""
         if self._wrap(torch.cuda.Stream, "__init__", lambda _, stream, *_args, **_options: cuda_streams.add(stream)):
             cuda_streams.update(found for found in gc.get_objects() if issubclass(type(found), torch.cuda.Stream))
 
-    def prepare_compiler(self, before_compiling: Callable[[Any], None], *, split_graphs: bool) -> None:
+    def prepare_compiler(self, before_compiling: Callable[[Any], None], *, graph_bytes: int | None) -> None:
         """Call this at every step, since `torch.compiler.reset()` and the forward of any real DDP undo it.
 
-        Without `split_graphs`, a compiled backward would yield all gradients at its very end.
+        Graphs are split, as under DDP, after every `graph_bytes` of parameters.
         """
         handler = torch._dynamo.callback_handler
         if before_compiling not in handler.start_callbacks:
             handler.register_start_callback(before_compiling)
-        if split_graphs and DistributedDataParallel._active_ddp_module is None:
-            DistributedDataParallel._active_ddp_module = _GraphSplitter()  # type: ignore[assignment]
+        if graph_bytes and isinstance(DistributedDataParallel._active_ddp_module, _GraphSplitter | None):
+            DistributedDataParallel._active_ddp_module = _GraphSplitter(graph_bytes)  # type: ignore[assignment]
         if self._is_new("compiler"):
             self._undo.callback(_restore_compiler, before_compiling)
 
-    def _wrap(self, owner: type, name: str, wrapper: Callable[..., Any]) -> bool:
-        """`wrapper` gets the original method as its first argument. Returns whether the patch is new."""
-        if not self._is_new(f"{owner.__name__}.{name}"):
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
+        """`wrapper` gets the original function as its first argument. Returns whether the patch is new."""
+        if not self._is_new((id(owner), name)):
             return False
-        original, is_inherited = getattr(owner, name), name not in vars(owner)
+        original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
 
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
         def restore() -> None:
-            if vars(owner).get(name) is method:  # Otherwise another library's patch would be lost.
+            if getattr(owner, name) is method:  # Otherwise another library's patch would be lost.
                 delattr(owner, name) if is_inherited else setattr(owner, name, original)
 
         setattr(owner, name, method)
         self._undo.callback(restore)
         return True
 
-    def _is_new(self, patch: str) -> bool:
+    def _is_new(self, patch: object) -> bool:
         is_new = patch not in self._applied
         self._applied.add(patch)
         return is_new
@@ -420,10 +475,52 @@ class Patches:
 class _GraphSplitter:
     """All that Dynamo asks of a running DDP in order to split a graph into buckets."""
 
-    bucket_bytes_cap = 25 * 2**20
+    def __init__(self, graph_bytes: int) -> None:
+        self.bucket_bytes_cap = graph_bytes
 
     def __bool__(self) -> bool:
         return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
+def _find_stock_calls() -> dict[str, tuple[Any, str]]:
+    """Where to patch each. Scripts import the clipping functions by name, but each of those wraps another function."""
+
+    def within(wrapper: Any) -> tuple[CellType, str]:
+        (cell,) = wrapper.__closure__
+        return cell, "cell_contents"
+
+    return {
+        "total_norm": within(nn.utils.get_total_norm),
+        "clip_by_norm": within(nn.utils.clip_grads_with_norm_),
+        "clip_by_value": within(nn.utils.clip_grad_value_),
+        "unscale": (torch.amp.GradScaler, "_unscale_grads_"),
+        "update_average": (swa_utils.AveragedModel, "update_parameters"),
+    }
+
+
+def _unless_compiling(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    eager = torch.compiler.disable(replacement)
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if torch.compiler.is_compiling() else eager(original, *args, **kwargs)
+
+    return call
+
+
+def _add_parameter_check(manager: Any, example: Tensor, name: str) -> None:
+    def describe(tensor: Tensor) -> tuple[object, ...]:
+        with without_torch_function():
+            return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+    def matches(value: Any) -> bool:
+        return vars(type(value)).get("plain", type(value)) is nn.Parameter and describe(value) == expected
+
+    expected = describe(example)
+    text = [f"{name} is a Parameter with shape, strides, dtype, device and requires_grad {expected}"]
+    try:
+        manager.add_lambda_guard(matches, text, None)
+    except TypeError:  # Earlier releases take no stack.
+        manager.add_lambda_guard(matches, text)
 
 
 def _restore_compiler(callback: Callable[[Any], None]) -> None:
@@ -457,6 +554,10 @@ class Support(NamedTuple):
     """An optimizer can be run on some of its parameters."""
     factors: bool
     """A layer's backward can tell whether its weight's gradient is wanted."""
+    stock_calls: bool
+    """Clipping, unscaling and averaging weights can be replaced."""
+    compiled_guards: bool
+    """Compiled code can be made to accept a guarded parameter."""
 
 
 @functools.cache
@@ -475,6 +576,8 @@ def support() -> Support:
         guards=holds(_check_guards, "backward waits for all gradients to be averaged, as under DDP"),
         partial_steps=holds(_check_partial_steps, "step() waits for all gradients to be averaged"),
         factors=holds(_check_factors, "factors=True has no effect"),
+        stock_calls=holds(_check_stock_calls, "clipping, GradScaler and AveragedModel wait for all gradients"),
+        compiled_guards=holds(_check_compiled_guards, "step() waits to update the weights of compiled code"),
     )
 
 
@@ -551,3 +654,27 @@ def _check_factors() -> bool:
     total.register_hook(lambda _: wanted.append(will_run_node(accumulator)))
     total.backward()
     return wanted == [True] and not is_transforming() and not has_gradient_hooks(weight)
+
+
+def _check_stock_calls() -> bool:
+    expected = {
+        "total_norm": ["tensors", "norm_type", "error_if_nonfinite", "foreach"],
+        "clip_by_norm": ["parameters", "max_norm", "total_norm", "foreach"],
+        "clip_by_value": ["parameters", "clip_value", "foreach"],
+        "unscale": ["self", "optimizer", "inv_scale", "found_inf", "allow_fp16"],
+        "update_average": ["self", "model"],
+    }
+    places = _find_stock_calls().items()
+    return expected == {call: list(inspect.signature(getattr(*place)).parameters) for call, place in places}
+
+
+def _check_compiled_guards() -> bool:
+    from torch._dynamo.guards import GuardBuilder, RootGuardManager, match_on_id_for_tensor
+
+    manager = RootGuardManager()
+    _add_parameter_check(manager, _new_weight(), "weight")
+    arguments = list(inspect.signature(GuardBuilder.TENSOR_MATCH).parameters)
+    is_known = arguments == ["self", "guard", "value"] and all(
+        map(callable, (GuardBuilder.get_guard_manager, match_on_id_for_tensor))
+    )
+    return is_known and manager.check(_new_weight()) and not manager.check(_new_weight().detach())

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import paceline
 from paceline import _torch
+from paceline.comm import communicator
 from paceline.comm.communicator import Channel
 from paceline.comm.executor import Work
 from paceline.engine import oracle, partial_step, policy
@@ -116,19 +117,23 @@ def hold_slices_back(patches, seconds=0.25):
         finally:
             waiting.clear()
 
-    def submit_behind_gate(channel, collective, name=""):
+    def submit_behind_gate(channel, collective, name="", after=()):
         deadline = time.monotonic() + seconds
 
         def held(group):
             waiting.wait(max(0, deadline - time.monotonic()))
             return collective(group)
 
-        return submit(channel, held, name)
+        return submit(channel, held, name, after)
 
     patches.enter_context(mock.patch.object(Work, "wait", wait_with_open_gate))
     patches.enter_context(mock.patch.object(Channel, "submit", submit_behind_gate))
     patches.enter_context(mock.patch.object(base, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES))
     patches.enter_context(mock.patch.dict(policy._DEFERRAL_SECONDS, cpu=0, cuda=0))
+
+
+def pair_the_ranks():
+    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank() // 2)).start()
 
 
 def count_updates(patches):

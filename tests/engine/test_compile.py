@@ -1,12 +1,16 @@
-"""A compiled model gets DDP's numbers and DDP's overlap, and the guard never makes it compile again."""
+"""A compiled model gets DDP's numbers and keeps the overlap, and the guard never makes it compile again."""
+
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import paceline
-from paceline import telemetry
-from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd
+from paceline.engine import guard
+from paceline.exchange import base
+from tests.engine.harness import STEPS, WIDTH, check, hold_slices_back, make_layers, make_sgd
 from tests.support import needs
 from tests.support.ranks import on_ranks
 
@@ -33,17 +37,21 @@ def train_compiled(run, what):
             net = torch.compile(net, backend=backend, fullgraph=run.engine == "paceline")
         run.step(net, optimizer)
     assert len(graphs) == 1 or run.engine == "ddp"
+    for _ in range(2):
+        run.step(net.train(), optimizer)
+        with torch.no_grad():
+            run.see(net.eval()(run.batch()))
 
 
 @pytest.mark.parametrize("what", ["before parallelize", "after parallelize", "one layer", "in mid-run"])
 def test_compiled_once_with_ddps_numbers(what):
-    check(train_compiled, what, overlaps={"one layer": True, "in mid-run": "some"}.get(what, False), note="compiled")
+    check(train_compiled, what)
 
 
 @pytest.mark.timeout(420)  # With an empty cache, Inductor runs the C++ compiler for minutes on a busy machine.
 def test_the_default_compiler():
     needs.programs("g++")
-    check(train_compiled, "with inductor", overlaps=False, job={"seconds": 400}, note="compiled")
+    check(train_compiled, "with inductor", job={"seconds": 400})
 
 
 def compile_the_whole_step(run):
@@ -52,6 +60,7 @@ def compile_the_whole_step(run):
     def step(batch):
         optimizer.zero_grad()
         net(batch).square().mean().backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.05)
         optimizer.step()
 
     if run.engine == "paceline":
@@ -61,7 +70,7 @@ def compile_the_whole_step(run):
 
 
 def test_a_compiled_training_step():
-    check(compile_the_whole_step, overlaps=False, note="compiled")
+    check(compile_the_whole_step, overlaps=None, note=...)
 
 
 def compile_equal_blocks(run, as_function):
@@ -69,7 +78,7 @@ def compile_equal_blocks(run, as_function):
     graphs = []
     blocks = [nn.Sequential(layer, nn.Tanh()) for layer in make_layers(6)]
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *map(BucketSpec, blocks))
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *map(Residual, blocks))
     for block in model[1:]:
         if as_function:
             block.forward = torch.compile(block.forward, **options)
@@ -78,10 +87,10 @@ def compile_equal_blocks(run, as_function):
     _, optimizer, net = run.start(model)
     for _ in range(STEPS):
         run.step(net, optimizer)
-    assert len(graphs) <= 1 + as_function
+    assert len(graphs) == 1
 
 
-class BucketSpec(nn.Module):
+class Residual(nn.Module):
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
@@ -92,19 +101,37 @@ class BucketSpec(nn.Module):
 
 @pytest.mark.parametrize("as_function", [False, True])
 def test_equal_blocks_go_on_sharing_one_compilation(as_function):
-    check(compile_equal_blocks, as_function, overlaps="some", note="compiled")
+    check(compile_equal_blocks, as_function)
 
 
-def count_graphs_of_a_large_model():
-    graphs = []
-    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(5)))
-    model, optimizer = paceline.parallelize(model, make_sgd(model))
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
-    for _ in range(3):
-        compiled(torch.ones(1, 2048)).mean().backward()
-        optimizer.step()
-    return len(graphs), telemetry.steps
+def list_guards_as_graphs_run():
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(4)))
+    graphs, guarded = [], []
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        graphs.append(graph)
+
+        def run(*arguments):
+            outputs = compiled(*arguments)
+            guarded.append([guard.is_guarded(layer.weight) for layer in model])
+            return outputs
+
+        return run
+
+    with ExitStack() as patches:
+        hold_slices_back(patches)
+        patches.enter_context(mock.patch.object(base, "choose_slice_bytes", lambda *_, **__: 2**22))
+        model, optimizer = paceline.parallelize(model, make_sgd(model))
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        for _ in range(4):
+            optimizer.zero_grad()
+            compiled(torch.ones(1, 1024)).mean().backward()
+            optimizer.step()
+        paceline.synchronize()
+    return len(graphs), guarded[-4:]
 
 
-def test_a_large_graph_is_split_so_that_gradients_leave_it_early():
-    assert on_ranks(2, count_graphs_of_a_large_model) == [(3, 3)] * 2
+def test_a_large_graph_is_split_and_each_part_waits_only_for_its_own_weights():
+    still_guarded = [[layer > graph for layer in range(4)] for graph in range(4)]
+    assert on_ranks(2, list_guards_as_graphs_run) == [(4, still_guarded)] * 2

@@ -18,7 +18,7 @@ from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from paceline.plan import choice
 from tests.engine import harness
-from tests.engine.harness import STEPS, assert_same, check, make_sgd, train
+from tests.engine.harness import STEPS, assert_same, check, make_sgd, pair_the_ranks, train
 from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_collectives_as_on_nccl
 from tests.engine.test_gradients import train_plainly
 from tests.engine.test_models import follow_route, train_model
@@ -84,10 +84,6 @@ def check_averages(results):
         if name in WITH_RESIDUALS:
             # What one step leaves out, a later one delivers. Without that, every step would make the same error.
             assert distance(averages.mean(0), exact) < distance(averages[0], exact) / 3
-
-
-def pair_the_ranks():
-    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank() // 2)).start()
 
 
 def pair_the_ranks_on_nccl():

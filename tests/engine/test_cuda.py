@@ -15,11 +15,12 @@ from paceline.comm.communicator import Communicator
 from paceline.comm.executor import SerialExecutor
 from paceline.engine import policy
 from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd
+from tests.engine.test_averaging import keep_an_average
+from tests.engine.test_clipping import clip, scale_the_loss
 from tests.engine.test_equivalence import train_convolutions
-from tests.engine.test_gradients import accumulate, scale_the_loss, train_plainly, use_autocast, zero_gradients
+from tests.engine.test_gradients import accumulate, train_plainly, use_autocast, zero_gradients
 from tests.engine.test_models import Routed, follow_route, train_channels_last, train_checkpointed, train_model
 from tests.engine.test_optimizers import use_stock_optimizer
-from tests.engine.test_reads import keep_an_average
 from tests.support.ranks import on_ranks
 
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -31,6 +32,7 @@ LOOPS = {
     "default adam": ((use_stock_optimizer, "Adam", {}), {}),
     "no clipping": ((train_plainly,), {"max_grad_norm": 100.0}),
     "clipping": ((train_plainly,), {"max_grad_norm": 0.01}),
+    "stock clipping": ((clip, "twice"), {}),
     "accumulation": ((accumulate, True), {}),
     "lasting gradients": ((zero_gradients, "optimizer", False, True), {}),
     "autocast": ((use_autocast,), {}),
@@ -39,7 +41,7 @@ LOOPS = {
     "lstm": ((train_model, "lstm"), {}),
     "channels last": ((train_channels_last,), {}),
     "checkpointing": ((train_checkpointed, False), {}),
-    "ema": ((keep_an_average, False), {}),
+    "ema": ((keep_an_average, "ema"), {}),
 }
 
 
@@ -75,6 +77,10 @@ def test_ddps_numbers(prepare, world_size, name):
     job = {"gpu": prepare is not start_collectives_as_on_nccl}
     held = prepare is share_the_card_over_gloo
     check(*loop, world_size=world_size, prepare=prepare, job=job, held=held, overlaps=None, note=..., **options)
+
+
+def test_nccls_equal_shares_leave_out_no_value():
+    check(clip, "twice", world_size=3, prepare=start_collectives_as_on_nccl, held=False, overlaps=None, note=...)
 
 
 def train_with_sync_batch_norm(run):
@@ -165,11 +171,8 @@ def host_waits_in_each_step(options):
 
 
 @pytest.mark.parametrize(
-    ("options", "waits"),
-    [
-        pytest.param(options, waits, marks=on_a_gpu)
-        for options, waits in [({}, 0), ({"update_in_backward": True}, 0), ({"max_grad_norm": 1e9}, 1)]
-    ],
+    "options",
+    [pytest.param(options, marks=on_a_gpu) for options in [{}, {"update_in_backward": True}, {"max_grad_norm": 0.01}]],
 )
-def test_the_host_waits_for_nothing_but_clippings_one_scalar(options, waits):
-    assert on_ranks(1, host_waits_in_each_step, options, gpu=True) == [[waits] * 8]
+def test_the_host_never_waits_for_the_card(options):
+    assert on_ranks(1, host_waits_in_each_step, options, gpu=True) == [[0] * 8]

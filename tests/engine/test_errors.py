@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import paceline
+from paceline.engine import guard
 from paceline.errors import InputError, PacelineError
 from paceline.exchange.all_reduce import AllReduce
 from tests.engine.harness import STEPS, WIDTH, Run, check, hold_slices_back, make_mlp, make_sgd, train
@@ -195,12 +196,52 @@ def count_steps_until_the_error(from_the_usual_line):
     return len(finished)
 
 
-def test_a_backward_on_one_rank_alone_enters_no_other_ranks_step():
-    assert on_ranks(2, count_steps_until_the_error, False) == [3, 3]
+@pytest.mark.parametrize("from_the_usual_line", [False, True])
+def test_a_backward_on_one_rank_alone_enters_no_other_ranks_step(from_the_usual_line):
+    assert on_ranks(2, count_steps_until_the_error, from_the_usual_line) == [3, 3]
 
 
-def test_an_extra_backward_from_the_training_line_ends_the_job_at_once():
-    assert on_ranks(2, count_steps_until_the_error, True) == [4, 5]
+def look_at_weights_after_a_backward_alone(make_optimizer, held):
+    run = Run("paceline", {})
+    with ExitStack() as patches:
+        if held:
+            hold_slices_back(patches)
+        model, optimizer, net = run.start(make_optimizer=make_optimizer)
+        for _ in range(3):
+            run.step(net, optimizer)
+        before = [parameter.detach().clone() for parameter in model.parameters()]
+        with pytest.raises(PacelineError, match="rank 0 ran a backward"):
+            if run.rank == 0:
+                run.backward(net)
+                run.see(model[0].weight.grad)
+            run.step(net, optimizer)
+            paceline.synchronize()
+    with guard.bypassed():
+        return all(map(torch.equal, model.parameters(), before))
+
+
+class OwnSgd(torch.optim.SGD):
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("make_optimizer", "held"), [(make_sgd, True), (make_sgd, False), (OwnSgd, False)])
+def test_no_weight_changes_even_if_that_rank_reads_its_gradient(make_optimizer, held):
+    assert on_ranks(2, look_at_weights_after_a_backward_alone, make_optimizer, held) == [True, True]
+
+
+def take_a_backward_alone_and_wait(run):
+    _, optimizer, net = run.start()
+    for step in range(STEPS):
+        if (step, run.rank) == (3, 0):
+            run.backward(net)
+            dist.barrier()
+        run.step(net, optimizer)
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_at_a_barrier_after_its_own_backward_is_named():
+    assert "rank 0 called no step() after the last backward" in failures(2, take_a_backward_alone_and_wait)[1].message
 
 
 def diverge(run, steps, change):

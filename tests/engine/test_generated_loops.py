@@ -69,7 +69,19 @@ def act(run, model, optimizer, kept, action, target):
     elif action == "read what was kept":
         run.see(*kept)
     elif action == "clip":
-        nn.utils.clip_grad_norm_(parameters, 0.1)
+        run.see(nn.utils.clip_grad_norm_(parameters[target % 3 :], 0.1, [2, "inf"][target % 2]))
+    elif action == "clip values" and parameter.grad is not None:
+        nn.utils.clip_grad_value_(parameters, 0.01)
+    elif action == "take norm" and run.rank == target % 2:
+        run.see(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]))
+    elif action == "unscale" and parameter.grad is not None:
+        scaler = torch.amp.GradScaler("cpu", init_scale=1.5)
+        scaler.scale(torch.ones(()))
+        scaler.unscale_(optimizer)
+    elif action == "average":
+        run.average.update_parameters(model)
+    elif action == "keep state_dict":
+        kept.extend(tensor for name, tensor in model.state_dict().items() if "weight" in name)
     elif action == "set rate":
         optimizer.param_groups[0]["lr"] *= 0.7
     elif action == "reload":
@@ -84,8 +96,9 @@ def act(run, model, optimizer, kept, action, target):
 ACTIONS = [
     *("read weight", "edit weight", "read gradient", "edit gradient", "drop gradient", "zero in place", "edit state"),
     *("keep weight", "keep state", "read what was kept", "clip", "set rate", "reload", "freeze", "evaluate"),
+    *("clip", "clip values", "take norm", "unscale", "average", "keep state_dict"),
 ]
-actions = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 20)), max_size=2)
+actions = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 20)), max_size=3)
 routes = st.lists(st.integers(0, 3), min_size=1, max_size=4)
 steps = st.fixed_dictionaries(
     {
@@ -102,7 +115,7 @@ steps = st.fixed_dictionaries(
 def run_generated(run, kinds, checkpointed, optimizer_name, program):
     model = Generated(kinds, checkpointed)
     _, optimizer, net = run.start(model, lambda model: OPTIMIZERS[optimizer_name](model.parameters()))
-    kept = []
+    kept, run.average = [], optim.swa_utils.AveragedModel(model)
     for _ in range(2):
         run.step(net, optimizer, [0, 1, 2, 3])
     for step in program:
@@ -117,7 +130,7 @@ def run_generated(run, kinds, checkpointed, optimizer_name, program):
             optimizer.step()
         for action in step["after step"]:
             act(run, model, optimizer, kept, *action)
-    run.see(*kept, *model.buffers())
+    run.see(*kept, *model.buffers(), *run.average.parameters())
 
 
 @settings(

@@ -5,50 +5,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from tests.engine.harness import STEPS, WIDTH, check, make_mlp, make_sgd
-
-
-def clip_the_stock_way(run):
-    model, optimizer, net = run.start()
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        run.backward(net)
-        run.see(nn.utils.clip_grad_norm_(model.parameters(), 0.05))
-        optimizer.step()
-
-
-def test_stock_clipping_is_right_and_points_to_max_grad_norm():
-    check(clip_the_stock_way, overlaps=False, note="pass max_grad_norm")
 
 
 def train_plainly(run):
     _, optimizer, net = run.start()
     for _ in range(STEPS):
         run.step(net, optimizer)
-
-
-def test_max_grad_norm_keeps_the_overlap_while_nothing_is_clipped():
-    check(train_plainly, max_grad_norm=100.0)
-
-
-def test_max_grad_norm_clips():
-    check(train_plainly, max_grad_norm=0.01, overlaps=False, note="may exceed max_grad_norm")
-
-
-def spike_on_one_rank(run):
-    model, optimizer, net = run.start(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)))
-    for step in range(STEPS + 2):
-        optimizer.zero_grad()
-        run.backward(net, batch=run.batch() * (30 if (step, run.rank) == (3, 2) else 1))
-        if step == 5:
-            model[0].weight.grad.mul_(1000)
-        optimizer.step()
-
-
-def test_max_grad_norm_catches_one_ranks_spike_and_an_edited_gradient():
-    check(spike_on_one_rank, world_size=3, max_grad_norm=5.0, note="max_grad_norm")
 
 
 def handle_gradient(run, how, before_step):
@@ -231,35 +195,6 @@ def call_backward_from_another_line_on_one_rank(run):
 
 def test_ranks_may_call_backward_from_different_lines():
     check(call_backward_from_another_line_on_one_rank)
-
-
-def scale_the_loss(run, fused, unscale):
-    _, optimizer, net = run.start(make_optimizer=lambda model: make_sgd(model, fused=fused))
-    scaler = torch.amp.GradScaler(run.device.type, init_scale=256.0, growth_interval=2)
-    for step in range(STEPS):
-        optimizer.zero_grad()
-        with torch.autocast(run.device.type, torch.float16):
-            loss = net(run.batch()).float().square().mean()
-        scaler.scale(loss * (1e30 if (step, run.rank) == (3, 1) else 1)).backward()
-        if unscale:
-            scaler.unscale_(optimizer)
-        scaler.step(optimizer)
-        scaler.update()
-        run.see(loss, scaler.get_scale())
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_an_overflow_on_one_rank_skips_the_step_on_all(fused):
-    check(scale_the_loss, fused, False, overlaps=False, note="GradScaler")
-
-
-def scale_and_clip(run):
-    # The reference clips in a hook, where a fused optimizer's gradients would still be scaled.
-    scale_the_loss(run, fused=True, unscale=run.engine != "paceline")
-
-
-def test_max_grad_norm_applies_to_the_unscaled_gradient():
-    check(scale_and_clip, max_grad_norm=0.1, overlaps=False, note="max_grad_norm")
 
 
 def use_autocast(run):

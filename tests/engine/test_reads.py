@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.func import functional_call, grad, vmap
-from torch.optim import swa_utils
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from tests.engine.harness import STEPS, WIDTH, check, make_layers, train
+from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_mlp, train
 from tests.support.ranks import on_ranks, outcomes_on_ranks
 
 
@@ -194,29 +193,6 @@ def test_a_write_comes_after_the_update(how):
     check(write_after_step, how)
 
 
-def keep_an_average(run, after_forward):
-    model, optimizer, net = run.start()
-    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        loss = net(run.batch()).square().mean()
-        if after_forward:
-            average.update_parameters(model)
-        loss.backward()
-        optimizer.step()
-        if not after_forward:
-            average.update_parameters(model)
-    run.see(*average.parameters())
-
-
-def test_an_ema_after_step_is_right_and_is_named_as_the_cost():
-    check(keep_an_average, False, overlaps=False, note="test_reads.py")
-
-
-def test_an_ema_after_forward_keeps_the_overlap():
-    check(keep_an_average, True)
-
-
 def at_address(address, length):
     return torch.frombuffer((ctypes.c_float * length).from_address(address), dtype=torch.float32)
 
@@ -230,7 +206,7 @@ def hold_an_alias(run, how, taken_in_step):
                 "data": lambda: model[4].weight.data,
                 "view": lambda: model[4].weight[1:],
                 "numpy": lambda: torch.from_numpy(model[4].weight.detach().numpy()),
-                "state_dict": lambda: model.state_dict()["4.weight"],
+                "state_dict": lambda: model.state_dict()["4.weight"][0],
                 "momentum": lambda: optimizer.state[model[4].weight]["momentum_buffer"].view(-1),
                 "address": lambda: at_address(model[4].weight.data_ptr(), WIDTH),
             }[how]()
@@ -241,6 +217,28 @@ def hold_an_alias(run, how, taken_in_step):
 @pytest.mark.parametrize("how", ["data", "view", "numpy", "state_dict", "momentum", "address"])
 def test_an_alias_taken_earlier_is_current(how):
     check(hold_an_alias, how, 3, note="by another name")
+
+
+def keep_the_last_checkpoint(run, use):
+    model = make_mlp()
+    model[4].weight = model[0].weight
+    model, optimizer, net = run.start(model)
+    for step in range(STEPS + 2):
+        run.step(net, optimizer)
+        if step == 0:
+            checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        elif step == 4 and use == "save":
+            run.see(*saved_and_loaded(checkpoint)["model"].values())
+        elif step == 4 and use == "write":
+            checkpoint["model"]["4.weight"].mul_(0.5)
+        elif step == 4:
+            run.see(checkpoint["optimizer"]["state"][2]["momentum_buffer"], torch.tensor(checkpoint["model"]["2.bias"]))
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("use", ["read", "save", "write"])
+def test_a_state_dict_that_is_kept_stays_current_and_keeps_the_overlap(use):
+    check(keep_the_last_checkpoint, use)
 
 
 def train_with_batch_norm(run, aliased):

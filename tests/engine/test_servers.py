@@ -10,6 +10,7 @@ import paceline
 from paceline.codecs.codec import CODECS
 from paceline.engine import exchange_state
 from tests.engine.harness import assert_same, train
+from tests.engine.test_clipping import clip, measure_norms_with_every_codec
 from tests.engine.test_compression import (
     average_with_every_codec,
     check_averages,
@@ -30,8 +31,11 @@ def train_exactly_and_with_codecs(prepare):
     if prepare:
         prepare()
     # Only between two ranks is a sum in bfloat16 the same in any order.
-    loops = [(train_plainly, ())] + [(train_model, ("mixed types",))] * (paceline.init().world_size == 2)
+    loops = [(train_plainly, ()), (clip, ("twice",))] + [(train_model, ("mixed types",))] * (
+        paceline.init().world_size == 2
+    )
     exact = [(train("ddp", *loop, held=False), train("paceline", *loop)) for loop in loops]
+    measure_norms_with_every_codec()
     return exact, average_with_every_codec()
 
 

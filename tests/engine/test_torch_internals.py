@@ -25,7 +25,7 @@ def check_under_awkward_modes():
 
 
 def test_this_torch_meets_every_assumption():
-    assert on_ranks(1, check_under_awkward_modes) == [(True, True, True)]
+    assert on_ranks(1, check_under_awkward_modes) == [(True,) * 5]
 
 
 def replace(name, function):
@@ -71,7 +71,13 @@ def test_a_torch_without_hooks_in_backward_is_refused():
 def look_at_torch():
     callbacks = list(torch._dynamo.callback_handler.start_callbacks)
     wrapper = DistributedDataParallel
-    return torch.amp.GradScaler.scale, wrapper._pre_forward, wrapper._active_ddp_module, callbacks
+    stock_calls = [getattr(*place) for place in _torch._find_stock_calls().values()]
+    methods = (
+        torch.amp.GradScaler.scale,
+        torch.nn.Module._save_to_state_dict,
+        torch._dynamo.guards.GuardBuilder.TENSOR_MATCH,
+    )
+    return *methods, *stock_calls, wrapper._pre_forward, wrapper._active_ddp_module, callbacks
 
 
 def count_patches_as_models_are_dropped():
@@ -92,7 +98,7 @@ def count_patches_as_models_are_dropped():
 
 
 def test_patches_end_with_the_last_parallelized_model():
-    assert on_ranks(2, count_patches_as_models_are_dropped) == [[4, 4, 0]] * 2
+    assert on_ranks(2, count_patches_as_models_are_dropped) == [[11, 11, 0]] * 2
 
 
 def test_no_other_module_reaches_into_torch():

@@ -7,7 +7,9 @@ import pytest
 from paceline.engine import partial_step
 from paceline.exchange.all_reduce import AllReduce
 from tests.engine.harness import check, train
-from tests.engine.test_gradients import accumulate, clip_the_stock_way, scale_the_loss, train_plainly
+from tests.engine.test_averaging import keep_an_average
+from tests.engine.test_clipping import clip, scale_the_loss
+from tests.engine.test_gradients import accumulate, train_plainly
 from tests.engine.test_models import follow_route, train_model
 from tests.engine.test_optimizers import use_lbfgs, use_stock_optimizer
 from tests.support.ranks import outcomes_on_ranks
@@ -21,14 +23,26 @@ VERIFY = {"env": {"PACELINE_VERIFY": "3"}}
         ((use_stock_optimizer, "Adam", {}), {}),
         ((use_stock_optimizer, "Adam", {}), {"update_in_backward": True}),
         ((train_plainly,), {"max_grad_norm": 0.01}),
-        ((clip_the_stock_way,), {}),
+        ((clip, "twice"), {}),
+        ((keep_an_average, "ema"), {}),
         ((accumulate, True), {}),
         ((scale_the_loss, True, False), {}),
         ((follow_route, "different on every rank", False), {}),
         ((train_model, "mixed types"), {}),
         ((use_lbfgs,), {}),
     ],
-    ids=["adam", "in backward", "max_grad_norm", "clipped", "no_sync", "scaler", "unused", "mixed types", "lbfgs"],
+    ids=[
+        "adam",
+        "in backward",
+        "max_grad_norm",
+        "clipped",
+        "ema",
+        "no_sync",
+        "scaler",
+        "unused",
+        "mixed types",
+        "lbfgs",
+    ],
 )
 def test_a_sound_run_is_confirmed_and_unchanged(loop, options):
     result = check(*loop, overlaps=None, note=..., job=VERIFY, **options)

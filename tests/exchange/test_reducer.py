@@ -6,7 +6,7 @@ import torch.distributed as dist
 import paceline
 from paceline.comm.communicator import Communicator
 from paceline.exchange import selector
-from paceline.exchange.base import Exchange, ExchangeOptions
+from paceline.exchange.base import Exchange, ExchangeOptions, Reduced
 from paceline.exchange.reducer import Reducer
 from paceline.log import Warner
 from tests.engine.harness import check
@@ -59,13 +59,14 @@ class ThroughRankZero(Exchange):
     def prepare(self, piece):
         return piece.values
 
-    def start(self, part, channel, name):
+    def submit(self, collective, channel, name, after=()):
         self.context.warner.warn_once("went through rank 0")
-        return self.channel.submit(lambda group: self.reduce(part, group)(), name)
+        return self.channel.submit(collective, name, after)
 
     def reduce(self, part, group):
         group.reduce(part, 0).wait()
-        return lambda: group.broadcast(part, 0).wait()
+        shares = [] if group.rank() else [range(len(part))]
+        return Reduced(lambda: shares, lambda later: later.broadcast(part, 0).wait())
 
 
 def add_to_the_table():
@@ -73,4 +74,4 @@ def add_to_the_table():
 
 
 def test_a_new_exchange_is_one_class_and_one_row():
-    check(train_plainly, world_size=3, prepare=add_to_the_table, note="went through rank 0")
+    check(train_plainly, world_size=3, prepare=add_to_the_table, max_grad_norm=0.05, note="went through rank 0")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.plan.order import Measurement, Tuner, busy_seconds, plan_sends
+from paceline.plan.order import Measurement, Phase, Tuner, busy_seconds, plan_sends
 
 
 def order_of(plan):
@@ -24,7 +24,7 @@ def test_on_a_slow_link_the_first_layers_overtake():
 
 def test_the_first_layers_do_not_queue_behind_a_backlog():
     plan = plan_sends([10, 0, 0, 0, 0], [4] * 5, channels=1, open_channels=2)
-    assert plan.sends == [(1, 0), (2, 0), (3, 0), (0, 1), (4, 1)]
+    assert [send[:2] for send in plan.sends] == [(1, 0), (2, 0), (3, 0), (0, 1), (4, 1)]
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -33,6 +33,23 @@ def test_any_timings_give_each_slice_one_turn(timings, channels):
     plan = plan_sends([ready for ready, _ in timings], [wire for _, wire in timings], channels, open_channels=4)
     assert sorted(order_of(plan)) == list(range(len(timings)))
     assert all(0 <= send.channel < 4 for send in plan.sends)
+
+
+def test_gathers_fill_the_time_that_reduces_leave_and_go_in_forwards_order():
+    plan = plan_sends([4, 3.5, 0, 0, 0], [2] * 5, channels=1, open_channels=1, gather_share=0.5)
+    phases = [(send.slice, send.phase.name.lower()) for send in plan.sends]
+    assert phases[:6] == [(2, "reduce"), (3, "reduce"), (4, "reduce"), (2, "gather"), (0, "reduce"), (1, "reduce")]
+    assert phases[6:] == [(0, "gather"), (1, "gather"), (3, "gather"), (4, "gather")]
+    assert plan.tail_seconds == pytest.approx(6)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.floats(0, 10), st.floats(0, 10)), max_size=30), st.sampled_from([1, 2, 4]))
+def test_any_timings_reduce_each_slice_once_and_then_gather_it_once(timings, channels):
+    plan = plan_sends([ready for ready, _ in timings], [wire for _, wire in timings], channels, 4, gather_share=0.5)
+    for index in range(len(timings)):
+        phases = [send.phase for send in plan.sends if send.slice == index]
+        assert phases in ([Phase.BOTH], [Phase.REDUCE, Phase.GATHER])
 
 
 def plans_on(links):

@@ -42,13 +42,21 @@ def identify_host() -> str:
     return f"{identify_machine()} {Path('/proc/self/ns/net').readlink()}"
 
 
+def gather_small(group: Any, own: torch.Tensor) -> torch.Tensor:
+    """Every rank's tensor, stacked. Each goes straight to each peer, since a ring would queue at every busy link."""
+    copies = own.expand(group.size(), *own.shape).contiguous()
+    everyone = torch.empty_like(copies)
+    group.alltoall_base(everyone, copies, [], []).wait()
+    return everyone
+
+
 class Channel:
     """An executor with a process group of its own. Every rank must submit the same collectives in the same order."""
 
     def __init__(self, executor: SerialExecutor, group: Any, watchdog: StepWatchdog) -> None:
         self._executor, self._group, self._watchdog = executor, group, watchdog
 
-    def submit(self, collective: Collective, name: str = "") -> Work:
+    def submit(self, collective: Collective, name: str = "", after: Sequence[Work] = ()) -> Work:
         def run() -> None:
             try:
                 collective(self._group)
@@ -57,10 +65,11 @@ class Channel:
                     raise
                 raise self._watchdog.explain(error) from error
 
-        return self._executor.submit(run, name)
+        return self._executor.submit(run, name, after)
 
-    def all_reduce(self, values: torch.Tensor, operation: Any) -> Work:
-        return self.submit(lambda group: group.allreduce([values], operation).wait())
+    def maximise(self, values: torch.Tensor) -> Work:
+        """Replace each of a few values by the greatest that any rank has."""
+        return self.submit(lambda group: values.copy_(gather_small(group, values).amax(0)))
 
 
 class Communicator:

@@ -28,6 +28,7 @@ _watching: "weakref.WeakSet[StepWatchdog]" = weakref.WeakSet()
 
 class _RankProgress(NamedTuple):
     steps: int
+    votes: int
     collectives: int  # the user's own, on the default group
     inside_collective: bool
 
@@ -36,9 +37,9 @@ class StepWatchdog:
     def __init__(self, store: dist.Store, rank: int, world_size: int, fail: Callable[[BaseException], None]) -> None:
         self._rank, self._world_size = rank, world_size
         self._fail = fail
-        self._steps = self._ended_steps = 0
+        self._steps = self._ended_steps = self._votes = 0
         self._collectives_at_step = 0
-        self._metadata: Work | None = None
+        self._awaited: Work | None = None
         self._error: PacelineError | None = None
         self._deciding = threading.Lock()
         self._closed = threading.Event()
@@ -51,13 +52,17 @@ class StepWatchdog:
 
     def begin_step(self) -> None:
         self._steps = self._ended_steps + 1
-        self._metadata = None
+        self._awaited = None
 
     def end_step(self, metadata: Work) -> None:
         """`metadata` finishes once every rank has ended this step's backward."""
         self._ended_steps = self._steps
-        self._collectives_at_step = _torch.count_collectives()
-        self._metadata = metadata
+        self._expect(metadata)
+
+    def vote(self, vote: Work) -> None:
+        """`vote` finishes once every rank has gone on from that backward, to `step()` or to another backward."""
+        self._votes += 1
+        self._expect(vote)
 
     def close(self) -> None:
         self._closed.set()
@@ -70,6 +75,9 @@ class StepWatchdog:
                 f"The transport said: {error}"
             )
             return self._error
+
+    def _expect(self, work: Work) -> None:
+        self._collectives_at_step, self._awaited = _torch.count_collectives(), work
 
     def _find_absent(self) -> str:
         if self._world_size == 1:
@@ -94,7 +102,7 @@ class StepWatchdog:
             progress = self._progress()
             still_ticks = still_ticks + 1 if progress == previous else 0
             previous = progress
-            waiting = self._metadata is not None and not self._metadata.future.done()
+            waiting = self._awaited is not None and not self._awaited.future.done()
             stuck = still_ticks > 0 and (waiting or progress.inside_collective)
             try:
                 if progress != published and (stuck or published.inside_collective):
@@ -110,12 +118,15 @@ class StepWatchdog:
         gone_ahead = [
             rank
             for rank, other in enumerate(everyone)
-            if other.steps < self._steps and other.inside_collective and other.collectives > self._collectives_at_step
+            if (other.steps, other.votes) < (self._steps, self._votes)
+            if other.inside_collective and other.collectives > self._collectives_at_step
         ]
         if gone_ahead:
+            steps = everyone[gone_ahead[0]].steps
+            did = f"took {steps}" if steps < self._steps else "called no step() after the last backward"
             self._error = PacelineError(
                 f"ranks disagree on the number of steps: rank {self._rank} took {self._steps}, but "
-                f"{name_ranks(gone_ahead)} took {everyone[gone_ahead[0]].steps} and went on to a collective. {_FIX}"
+                f"{name_ranks(gone_ahead)} {did} and went on to a collective. {_FIX}"
             )
             # The training thread may be waiting for a GPU, where no exception can reach it.
             log.error(str(self._error))
@@ -126,7 +137,7 @@ class StepWatchdog:
         frame = main_frame()
         inside = frame is not None and frame.f_globals is vars(dist.distributed_c10d)
         pairwise = frame is not None and frame.f_code.co_name in ("send", "recv")
-        return _RankProgress(self._steps, _torch.count_collectives(), inside and not pairwise)
+        return _RankProgress(self._steps, self._votes, _torch.count_collectives(), inside and not pairwise)
 
     def _publish(self, progress: _RankProgress) -> None:
         self._store.set(f"progress/{self._rank}", json.dumps(progress))

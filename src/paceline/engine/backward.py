@@ -13,9 +13,9 @@ from paceline.engine import guard
 from paceline.engine.buffers import Buffers, shapes_of
 from paceline.engine.consistency import ConsistencyCheck
 from paceline.engine.gradients import PendingGradients
-from paceline.engine.hooks import CallSite, GradientHooks, RunningBackward, find_call_site
+from paceline.engine.hooks import GradientHooks, RunningBackward, find_call_site
 from paceline.engine.members import Members, sparse_gradient_error
-from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, Invariants, StepMetadata
+from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, ONLY_SOME_RANKS, Invariants, StepMetadata, StepVote
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
@@ -34,7 +34,6 @@ _UNEVEN_GRAPHS = (
     "Run the same layers on every rank, or use plain BatchNorm."
 )
 _REFROZEN = "after a change of requires_grad, the next backward sends its gradients only at its end. Change it rarely."
-_ONLY_SOME_RANKS = "Run a backward that only some ranks take under model.no_sync(), and call step() on every rank."
 _BUFFER_ROUNDING = 1e-5
 
 
@@ -73,16 +72,14 @@ class GradientSync:
         options: ExchangeOptions,
         warnings: OverlapWarnings,
         should_average: Callable[[], bool],
-        *,
-        measures_norm: bool,
     ) -> None:
         self.names, self.parameters = members.names, members.parameters
         self.listeners: list[Listener] = []
         self.step = Step(DeviceEvent(comm.device))
-        self._comm, self._warnings = comm, warnings
-        self._should_average, self._measures_norm = should_average, measures_norm
+        self._comm, self._warnings, self._should_average = comm, warnings, should_average
         self._control = comm.open_channel("report", on_cpu=True)
-        self.buffers = Buffers(members, comm)
+        self._on_device = comm.open_channel("buffers")  # for the norms too
+        self.buffers = Buffers(members, comm, self._on_device)
         self.consistency = ConsistencyCheck(self.parameters, self.names, self._control, comm.world_size)
         self.hooks = GradientHooks(self.parameters, self.names, self._on_new_task, self._on_trigger)
         modules = list(members.modules.values())
@@ -94,10 +91,13 @@ class GradientSync:
         self._optimizer_steps = 0
         self._trainable: list[bool] = []
         self._agreed_checksum: int | None = None
-        self._training_sites: set[CallSite] = set()  # known to run a backward that all ranks join
         self._sends_late = False
         self._last_metadata: StepMetadata | None = None  # of the last synchronised backward, until the next
         self._selector_has_learned = False  # from that
+        self._awaiting_vote: Step | None = None  # that backward, until this rank goes on from it
+        self._last_vote: StepVote | None = None
+        self._norm_orders: list[float] = []  # that the loop has asked for
+        self._has_stepped = False
 
     def settle(self) -> None:
         """Wait for the last backward's averages and buffers. Never starts a collective."""
@@ -105,13 +105,14 @@ class GradientSync:
         self.buffers.settle()
 
     def before_optimizer_step(self) -> None:
-        """The optimizer is about to use the last backward's gradients, which proves that it was a training backward."""
+        """The optimizer is about to use the last backward's gradients."""
         self.hooks.check_parameters_unchanged()
         if self.step.sent_gradients is None:
             self.hooks.check_still_attached()
         self._optimizer_steps += 1
         self.consistency.take_digest()
-        self._confirm_training(self.step)
+        self.step.close_norms()
+        self.step.vote = self._vote(steps=True) or self.step.vote
 
     def settled_selector(self) -> ExchangeSelector:
         """With all that the ranks know of the last step taken in, so that every rank's is in the same state."""
@@ -137,7 +138,9 @@ class GradientSync:
 
     def _begin(self) -> None:
         self._check_previous(self.step)
-        synchronised = self._should_average()
+        self.step.close_norms()
+        if synchronised := self._should_average():
+            self._vote(steps=False)
         self.buffers.stop_watching()
         for listener in self.listeners:
             listener.before_backward(self.step)
@@ -172,14 +175,20 @@ class GradientSync:
             previous.gradients = None
             self.hooks.take_arrivals()
             self._stop_watching_reads()
-        elif (gradients := previous.sent_gradients) and gradients.reduction.is_held:
-            where = "line {1} of {0}".format(*previous.call_site) if previous.call_site else "an unknown line"
-            raise PacelineError(
-                f"rank {self._comm.rank} ran a backward at {where} that other ranks did not run, and no step() "
-                f"followed it. {_ONLY_SOME_RANKS}"
-            )
+
+    def _vote(self, *, steps: bool) -> StepVote | None:
+        step, self._awaiting_vote = self._awaiting_vote, None
+        if step is None:
+            return None
+        self._last_vote = StepVote(self._control, steps=steps, norm_orders=step.asked_norms, call_site=step.call_site)
+        self._comm.watchdog.vote(self._last_vote.work)
+        return self._last_vote
 
     def _learn_from_last_step(self) -> None:
+        if self._last_vote is not None:
+            stepped, asked = self._last_vote.wait()
+            self._has_stepped |= stepped
+            self._norm_orders = sorted({*self._norm_orders, *asked})
         if self._last_metadata is None or self._reducer.layout is None:
             return
         merged = self._last_metadata.merged
@@ -188,7 +197,7 @@ class GradientSync:
             self._send_late(_UNEVEN_GRAPHS)
         self._teach_selector()
         self._last_metadata = None
-        self._reducer.layout.plan_next_step(merged.timing)
+        self._reducer.layout.plan_next_step(merged.timing, reduces_first=bool(self._norm_orders))
 
     def _teach_selector(self) -> None:
         if self._last_metadata is not None and not self._selector_has_learned:
@@ -207,13 +216,12 @@ class GradientSync:
 
     def _begin_reduction(self, step: Step, arrivals: Sequence[int]) -> PendingGradients:
         """Forward first needs the weights whose gradients backward yields last, so arrivals serve as priorities."""
+        # The first step measures norms unasked, so that a resumed run clips by the same bits as one that never stopped.
+        orders = self._norm_orders if self._has_stepped else sorted({2.0, *self._norm_orders})
         with guard.bypassed():
-            reduction = self._reducer.begin(arrivals, loss_scale=step.loss_scale, measures_norm=self._measures_norm)
+            reduction = self._reducer.begin(arrivals, loss_scale=step.loss_scale, norm_orders=orders)
         if reduction.is_first:
             self.hooks.set_triggers(bucket.members[0] for bucket in reduction.layout.buckets)
-        # A backward from a new line may be this rank's alone, such as for a saliency map. The others would take its
-        # gradients for those of a training step, so none is sent until all ranks are known to be at that line.
-        reduction.is_held = step.call_site not in self._training_sites and not self._shares_nccl
         step.gradients = PendingGradients(reduction, self.parameters)
         return step.gradients
 
@@ -300,49 +308,41 @@ class GradientSync:
             step.ready |= dict.fromkeys(gradients.load_the_rest(), ended)
             gradients.reduction.send()
 
-        model_checksum = checksum((self._trainable, shapes_of(self.buffers.current())))
+        buffers = self.buffers.current()
+        model_checksum = checksum((self._trainable, shapes_of(buffers)))
         metadata = self._send_metadata(step, model_checksum, arrivals)
         if model_checksum != self._agreed_checksum:
             # Messages of different sizes would abort the process, so nothing new is sent before all agree on it.
             self._check_invariants(metadata)
             self._agreed_checksum = model_checksum
-        self.buffers.broadcast()
+        self.buffers.broadcast(buffers)
         if gradients is None:
             self._teach_selector()
             gradients = self._begin_reduction(step, metadata.merged.arrivals)
             gradients.load_the_rest()
             gradients.reduction.send()
-        if gradients.reduction.is_held and "call_site" not in metadata.merged.differing:
-            self._confirm_training(step)
+        gradients.reduction.share_norms(self._on_device)
         self._reducer.measure_later(gradients.reduction, step.began, step.ready)
-        gradients.complete(metadata, self._warnings)
+        step.norms = gradients.complete(metadata, self._warnings, step.asked_norms)
+        self._awaiting_vote = step
 
     def _send_metadata(self, step: Step, model_checksum: int, arrivals: list[int]) -> StepMetadata:
         backward_seconds = step.began.seconds_until_now() if self._selector.needs_backward_seconds else 0.0
-        metadata = step.metadata = StepMetadata(
-            self._comm,
+        metadata = StepMetadata(
             self._control,
             invariants=Invariants(
                 model=model_checksum,
                 gradient_order=checksum((arrivals, self._sends_late)) if self._shares_nccl else 0,
-                call_site=checksum(step.call_site),
                 optimizer_steps=self._optimizer_steps,
             ),
             buffer_writes=self.buffers.take_writes(),
             arrivals=arrivals,
-            norm_share=step.gradients.reduction.norm_share() if step.gradients else float("inf"),
             timing=self._reducer.take_timing(),
             for_exchanges=self._selector.metadata(backward_seconds),
         )
         self._last_metadata, self._selector_has_learned = metadata, False
         self._comm.watchdog.end_step(metadata.work)
         return metadata
-
-    def _confirm_training(self, step: Step) -> None:
-        """The step's backward is one that all ranks run."""
-        if step.gradients is not None and step.running is None:
-            self._training_sites.add(step.call_site)
-            step.gradients.reduction.release()
 
     def _check_invariants(self, metadata: StepMetadata) -> None:
         if "model" in metadata.merged.differing:
@@ -353,7 +353,7 @@ class GradientSync:
         if "optimizer_steps" in metadata.merged.differing:
             raise PacelineError(
                 "the ranks are out of step: they came to the same backward after different numbers of step() calls. "
-                + _ONLY_SOME_RANKS
+                + ONLY_SOME_RANKS
             )
         if metadata.merged.buffer_spread > _BUFFER_ROUNDING:
             raise PacelineError(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import _torch
-from paceline.comm.communicator import Communicator
+from paceline.comm.communicator import Channel, Communicator
 from paceline.comm.executor import Work
 from paceline.engine import guard
 from paceline.engine.consistency import summarise
@@ -27,9 +27,8 @@ class Buffers:
     A forward must start no collective, so such writes are measured, and the ranks compare the results later.
     """
 
-    def __init__(self, members: Members, comm: Communicator) -> None:
-        self._members, self._comm = members, comm
-        self._channel = comm.open_channel("buffers")
+    def __init__(self, members: Members, comm: Communicator, channel: Channel) -> None:
+        self._members, self._comm, self._channel = members, comm, channel
         self._shapes: Shapes = []
         self._flat = torch.empty(0)
         self._staged: list[Tensor] = []
@@ -44,10 +43,9 @@ class Buffers:
     def current(self) -> list[Tensor]:
         return list(self._members.named_buffers().values())
 
-    def broadcast(self) -> None:
-        """Start sending rank 0's values. The other ranks adopt them at the first touch."""
+    def broadcast(self, buffers: list[Tensor]) -> None:
+        """Start sending rank 0's values of the `current` buffers. The other ranks adopt them at the first touch."""
         self.settle()
-        buffers = self.current()
         if not buffers or self._comm.world_size == 1:
             return
         if (shapes := shapes_of(buffers)) != self._shapes:
@@ -84,8 +82,7 @@ class Buffers:
         """Forward is over."""
         self._forward_is_due = False
         self._next_forward.stop()
-        for buffer in self._written.values():
-            guard.lift(buffer)
+        guard.lift(*self._written.values())
 
     def take_writes(self) -> BufferWrites:
         writes = BufferWrites(self._change, self._read.copy())
@@ -101,8 +98,7 @@ class Buffers:
             with guard.bypassed(), torch.inference_mode():
                 _torch.foreach_copy([buffer.data for buffer in buffers], self._staged)
         self._awaiting = []
-        for buffer in buffers:
-            guard.lift(buffer)
+        guard.lift(*buffers)
 
     def _watch_for_forward(self) -> None:
         # Compiled code would be compiled again whenever the hook came or went.

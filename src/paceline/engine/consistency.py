@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from paceline.comm.communicator import Channel
@@ -21,11 +20,15 @@ _CHUNK_VALUES = 2**16
 _WIDEST_TOLERANCE = 1e-2
 
 
-def steps_between_checks() -> int:
-    text = os.environ.get("PACELINE_CHECK_EVERY", "").strip() or "200"
+def read_step_count(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
     if not text.isdecimal():
-        raise InputError(f"PACELINE_CHECK_EVERY must be a number of steps, or 0 for no checks, but is {text!r}.")
+        raise InputError(f"{variable} must be a number of steps, or 0 for no checks, but is {text!r}.")
     return int(text)
+
+
+def steps_between_checks() -> int:
+    return read_step_count("PACELINE_CHECK_EVERY", 200)
 
 
 def summarise(tensor: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ class ConsistencyCheck:
         if self._taken is not None:
             rows = torch.cat([self._taken.cpu(), torch.tensor([[_processor(self._taken.device), 0]], device="cpu")])
             extremes, self._taken = torch.cat([rows, -rows[:, :1]], dim=1), None
-            self._sent = self._channel.all_reduce(extremes, dist.ReduceOp.MAX), extremes
+            self._sent = self._channel.maximise(extremes), extremes
         self._backwards += 1
         self._due = self._every > 0 and (self._backwards % self._every == 0 or self._backwards == _EARLY_CHECK)
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from paceline import _torch, telemetry
 from paceline.comm.communicator import Communicator
 from paceline.engine import partial_step
+from paceline.engine.averaging import MovingAverages
 from paceline.engine.backward import GradientSync, Listener
 from paceline.engine.changes import ModelChanges
 from paceline.engine.consistency import steps_between_checks
@@ -127,10 +128,9 @@ class Engine:
         collectives.broadcast([*new_parameters, *members.named_buffers().values()])
         if device.type == "cpu":
             process.keep_freed_memory()
-        comm, clips = Communicator(device), options.max_grad_norm is not None
-        self._sync = GradientSync(
-            members, comm, options.exchange, self._warnings, self._should_average, measures_norm=clips
-        )
+        comm = Communicator(device)
+        self._sync = GradientSync(members, comm, options.exchange, self._warnings, self._should_average)
+        self.averages = MovingAverages(self._sync, comm, self._warnings)
         self._updater = Updater(
             self.optimizer,
             self._sync,
@@ -140,7 +140,7 @@ class Engine:
             max_grad_norm=options.max_grad_norm,
             update_in_backward=options.update_in_backward,
         )
-        self._verifier = Verifier(self.optimizer, self._sync, self._updates_independently, options.max_grad_norm)
+        self._verifier = Verifier(self.optimizer, self._sync, self._updates_independently)
         self._sync.listeners += [self._updater, self._verifier]
         if recorder := wanted_recorder(device):
             self._sync.listeners.append(RecordingListener(recorder, self.model, members.names))
@@ -196,6 +196,8 @@ class Engine:
         }
         self._replaced = {name: (method, vars(self.optimizer).get(name)) for name, method in ours.items()}
         vars(self.optimizer).update(ours)
+        if self._options.max_grad_norm is not None:
+            vars(self.optimizer)["grad_norm"] = None
         self._model_attribute = "_paceline_no_sync" if hasattr(self.model, "no_sync") else "no_sync"
         setattr(self.model, self._model_attribute, _NoSync(self))
         self.model.require_backward_grad_sync = True  # type: ignore[assignment]

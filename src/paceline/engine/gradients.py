@@ -11,6 +11,7 @@ from paceline import _torch
 from paceline.comm.executor import Work
 from paceline.engine import guard
 from paceline.engine.metadata import NO_GRADIENT, StepMetadata
+from paceline.engine.norms import GradientNorms
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
 from paceline.exchange.reducer import Reduction
@@ -25,6 +26,7 @@ class PendingGradients:
         self.guarded: dict[int, Tensor] = {}
         """By parameter, each `.grad` whose memory is now a view of its bucket."""
         self.is_complete = False
+        self._norms: GradientNorms | None = None
         self._parameters = parameters
         self._missing = [len(bucket.members) for bucket in self.layout.buckets]
         self._local: dict[int, Tensor] = {}  # where autograd had put each gradient
@@ -54,7 +56,7 @@ class PendingGradients:
             self._load(number)
         return [self.layout.buckets[number].members[0] for number in rest]
 
-    def complete(self, metadata: StepMetadata, warnings: OverlapWarnings) -> None:
+    def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
         self.is_complete = True
         self._free_local()
@@ -73,22 +75,32 @@ class PendingGradients:
                 # Only other ranks used the parameter.
                 if self._can_guard:
                     parameter.grad = self.guarded[index] = average.data
-                    guard.guard(self.guarded[index], self._on_touch(number))
+                    self._guard(index)
                     continue
                 parameter.grad = torch.empty_like(average)
             self.reduction.wait_for(number)
             parameter.grad.data.copy_(average)
+        present = {index: self._parameters[index].grad for index in self.layout.bucket_of}
+        norms = self._norms = GradientNorms(self.reduction.norms, present, asked_norms)
+        for index in present.keys() - self.guarded.keys():
+            norms.before_read(index)
+        return norms
+
+    def is_pending(self, index: int) -> bool:
+        """Whether the parameter's `.grad` is the average that is being computed, after any operations queued on it."""
+        gradient = self.guarded.get(index)
+        return gradient is not None and guard.is_guarded(gradient) and self._parameters[index].grad is gradient
 
     def is_untouched(self, index: int) -> bool:
-        """Whether the parameter's `.grad` is still exactly the average that is being computed."""
-        gradient = self.guarded.get(index)
-        return gradient is not None and guard.is_untouched(gradient) and self._parameters[index].grad is gradient
+        return self.is_pending(index) and guard.is_untouched(self.guarded[index])
 
     def settle(self) -> None:
         """Wait for every slice, and take the guards off. Updates that read the gradients must be over."""
         self.reduction.wait_for_all()
-        for gradient in self.guarded.values():
-            guard.lift(gradient)
+        if self._norms is not None:
+            for index in self.guarded:
+                self._norms.before_read(index)
+        guard.lift(*self.guarded.values())
         self.guarded.clear()
 
     def _leave_kept_gradients_alone(self) -> None:
@@ -102,14 +114,13 @@ class PendingGradients:
         views = self.layout.buckets[number].views
         gradients = {index: self._parameters[index].grad for index in views}
         self.reduction.load(number, gradients)
-        on_touch = self._on_touch(number)
         for index, gradient in gradients.items():
             if gradient is not None and self._can_guard and id(gradient) not in self._aliased:
                 if not views[index].holds(gradient):
                     self._local[index] = gradient.data
                 gradient.data = views[index].values
                 self.guarded[index] = gradient
-                guard.guard(gradient, on_touch)
+                self._guard(index)
 
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
@@ -128,19 +139,19 @@ class PendingGradients:
         if large := list(filter(process.is_slow_to_free, [self._local.pop(index) for index in unshared])):
             process.free_in_background(large)
 
-    def _on_touch(self, number: int) -> guard.OnTouch:
-        return partial(self._await_average, weakref.ref(self), number, self.reduction.works[number])
+    def _guard(self, index: int) -> None:
+        works = self.reduction.works[self.layout.bucket_of[index]]
+        guard.guard(self.guarded[index], partial(self._await_average, weakref.ref(self), index, works))
 
     @staticmethod
-    def _await_average(reference: "weakref.ref[PendingGradients]", number: int, works: list[Work]) -> None:
-        if (self := reference()) is None:
+    def _await_average(reference: "weakref.ref[PendingGradients]", index: int, works: list[Work]) -> None:
+        if (self := reference()) is None or self.is_complete:
             for work in works:
                 work.wait()
-        elif self.is_complete:
-            self.reduction.wait_for(number)
+            if self is not None and self._norms is not None:
+                self._norms.before_read(index)
         else:
             raise PacelineError(
-                f"the gradient of {self.layout.names[self.layout.buckets[number].members[0]]}, or of a parameter near "
-                "it, was read during backward while it was being averaged. Read each gradient in its own "
-                "register_post_accumulate_grad_hook, or after backward."
+                f"the gradient of {self.layout.names[index]} was read during backward while it was being averaged. "
+                "Read each gradient in its own register_post_accumulate_grad_hook, or after backward."
             )

@@ -21,6 +21,8 @@ from torch import Tensor
 from paceline import _torch
 
 OnTouch = Callable[[], None]
+Operation = Callable[[list[Tensor]], object]
+"""Changes each of the tensors in place."""
 
 # What `zero_grad`, freezing and looking up a device need. None of it shows a value.
 _PROPERTIES = ("device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "layout", "ndim", "requires_grad", "shape")
@@ -95,8 +97,40 @@ def is_guarded(tensor: Tensor) -> bool:
 
 
 def is_untouched(tensor: Tensor) -> bool:
-    """Whether the tensor is guarded, and not even a zeroing waits to be applied to it."""
-    return is_guarded(tensor) and "_zero_later" not in vars(tensor)
+    """Whether the tensor is guarded, and no operation has been queued on it."""
+    return is_guarded(tensor) and not queued(tensor)
+
+
+def queue(tensors: Iterable[Tensor], operation: Operation) -> None:
+    """Apply the operation to each tensor when its guard is lifted, or now if it has none."""
+    plain = []
+    with _changing_class:
+        for tensor in tensors:
+            if is_guarded(tensor):
+                vars(tensor)["_queued"] = (*queued(tensor), operation)
+            else:
+                plain.append(tensor)
+    apply_queued((tensor, (operation,)) for tensor in plain)
+
+
+def queued(tensor: Tensor) -> tuple[Operation, ...]:
+    return vars(tensor).get("_queued", ())  # type: ignore[no-any-return]
+
+
+def take_queued(tensor: Tensor) -> tuple[Operation, ...]:
+    """The caller must apply them, before the guard is lifted."""
+    return vars(tensor).pop("_queued", ())  # type: ignore[no-any-return]
+
+
+def apply_queued(queues: Iterable[tuple[Tensor, tuple[Operation, ...]]]) -> None:
+    """Tensors that have the same operations get each in one call."""
+    groups = defaultdict(list)
+    for tensor, operations in queues:
+        groups[operations].append(tensor)
+    with torch.no_grad():
+        for operations, tensors in groups.items():
+            for operation in operations:
+                operation(tensors)
 
 
 def touch(tensor: Tensor) -> Tensor:
@@ -106,24 +140,24 @@ def touch(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def lift(tensor: Tensor) -> None:
-    """Take the guard off without calling it. Whatever it guarded must be over."""
-    attributes = vars(tensor)
-    if "_on_touch" not in attributes:
-        return
+def lift(*tensors: Tensor) -> None:
+    """Take the guards off without calling them. Whatever they guarded must be over."""
     with _changing_class:
-        if "_on_touch" in attributes:
+        queues = []
+        for tensor in filter(is_guarded, tensors):
             _torch.set_class(tensor, vars(type(tensor))["plain"])
-            del attributes["_on_touch"]
-            if attributes.pop("_zero_later", False):
-                tensor.zero_()
+            del vars(tensor)["_on_touch"]
+            if operations := take_queued(tensor):
+                queues.append((tensor, operations))
+        if queues:
+            apply_queued(queues)
 
 
 def _zero_later(tensor: Tensor) -> Tensor:
     """`zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap."""
     if not is_guarded(tensor) or tensor.requires_grad:
         return touch(tensor).zero_()
-    vars(tensor)["_zero_later"] = True
+    queue([tensor], _torch.foreach_zero)
     return tensor
 
 
@@ -194,5 +228,6 @@ def can_be_guarded(tensor: Tensor) -> bool:
     if is_guarded(tensor):
         return True
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    # Compiled code checks a tensor's class, and would be compiled again for the guard's.
-    return is_plain and not _torch.is_compiled(tensor) and _torch.support().guards
+    # Compiled code checks a tensor's class, and accepts the guard's only on a parameter.
+    compiler_accepts = type(tensor) is torch.nn.Parameter and _torch.support().compiled_guards
+    return is_plain and (compiler_accepts or not _torch.is_compiled(tensor)) and _torch.support().guards

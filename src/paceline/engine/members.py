@@ -49,6 +49,7 @@ class Members:
         self.parameters: list[Tensor] = [*named.values(), *(parameter for _, parameter in others.values())]
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
+            self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
         self._contents = self._list_contents()
         self._module_ids = set(map(id, self.modules.values()))
 

@@ -1,19 +1,24 @@
-"""What the ranks tell each other about a backward: one small message of fixed size, merged by maximum."""
+"""What the ranks tell each other about a backward, in two small messages: at its end, and once they go on from it."""
 
 import math
+from collections.abc import Set
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from paceline.comm.communicator import Channel, Communicator
+from paceline.comm.communicator import Channel, gather_small
+from paceline.comm.watchdog import name_ranks
+from paceline.engine.hooks import CallSite
+from paceline.errors import PacelineError
+from paceline.exchange.norms import ORDERS
 from paceline.exchange.reducer import Timing
 
 NO_GRADIENT = -1
 KEPT_GRADIENT = 0
 """Left by an earlier backward, and not reached by this one."""
+ONLY_SOME_RANKS = "Run a backward that only some ranks take under model.no_sync(), and call step() on every rank."
 
 
 class BufferWrites(NamedTuple):
@@ -32,7 +37,6 @@ class Invariants(NamedTuple):
     """Which parameters are frozen, and the buffers' shapes."""
     gradient_order: int
     """0 where the order does not matter."""
-    call_site: int
     optimizer_steps: int
 
 
@@ -43,47 +47,41 @@ class MergedMetadata(NamedTuple):
     """Between the ranks' changes to buffers, if any forward read a written one."""
     arrivals: list[int]
     """By parameter: 1 for the first gradient of the backward, and so on."""
-    norm_bound: float
-    """No less than the norm of the averaged gradient."""
     timing: Timing | None
     for_exchanges: list[float]
 
 
 class StepMetadata:
-    """Making one starts the all-reduce."""
+    """The first message, which is merged by maximum. Making one sends it."""
 
     def __init__(
         self,
-        comm: Communicator,
         channel: Channel,
         *,
         invariants: Invariants,
         buffer_writes: BufferWrites,
         arrivals: list[int],
-        norm_share: float,
         timing: Timing | None,
         for_exchanges: list[float],
     ) -> None:
-        self._parameter_count, self._world_size = len(arrivals), comm.world_size
+        self._parameter_count = len(arrivals)
         self.buffer_writes = buffer_writes
-        norm_shares = [0.0] * comm.world_size
-        norm_shares[comm.rank] = math.inf if math.isnan(norm_share) else norm_share
         timing = timing or Timing(0, math.inf, [0.0] * len(arrivals))
         # A negated value yields its minimum. The rank that came to a slice last saw the link's true speed.
         values: list[float] = [*invariants, *(-invariant for invariant in invariants)]
         values += [buffer_writes.change, -buffer_writes.change, len(buffer_writes.read)]
         values += [timing.channels, -timing.channels, -timing.seconds_per_byte]
-        values += [*arrivals, *timing.ready_seconds, *norm_shares, *for_exchanges]
+        values += [*arrivals, *timing.ready_seconds, *for_exchanges]
         self._message = torch.tensor(values, dtype=torch.float64, device="cpu")
-        self.work = channel.all_reduce(self._message, dist.ReduceOp.MAX)
+        self.work = channel.maximise(self._message)
 
     @cached_property
     def merged(self) -> MergedMetadata:
         """Waits until every rank has ended this backward. All ranks get the same answer."""
         self.work.wait()
         values = iter(self._message.tolist())
-        sizes = (*[len(Invariants._fields)] * 2, 3, 3, *[self._parameter_count] * 2, self._world_size)
-        greatest, negated_least, writes, link, arrivals, ready_seconds, norms = (list(islice(values, n)) for n in sizes)
+        sizes = (*[len(Invariants._fields)] * 2, 3, 3, *[self._parameter_count] * 2)
+        greatest, negated_least, writes, link, arrivals, ready_seconds = (list(islice(values, n)) for n in sizes)
         change, negated_least_change, buffers_read = writes
         channels, negated_least_channels, negated_least_cost = link
         all_timed = channels == -negated_least_channels != 0
@@ -95,7 +93,37 @@ class StepMetadata:
             ),
             buffer_spread=change + negated_least_change if buffers_read else 0.0,
             arrivals=[int(arrival) for arrival in arrivals],
-            norm_bound=sum(norms),
             timing=Timing(int(channels), -negated_least_cost, ready_seconds) if all_timed else None,
             for_exchanges=list(values),
         )
+
+
+class StepVote:
+    """The second message: whether `step()` followed the backward, and which norms the loop asked for in between.
+
+    A backward that one rank runs alone, as for a saliency map, is averaged with the others' next one, and nothing can
+    tell until that rank runs another instead of calling `step()`. So no weight is updated before `work` has succeeded.
+    """
+
+    def __init__(self, channel: Channel, *, steps: bool, norm_orders: Set[float], call_site: CallSite) -> None:
+        self._own = torch.tensor([steps, *(order in norm_orders for order in ORDERS)], device="cpu")
+        self._call_site = call_site
+        self.work = channel.submit(self._count)
+
+    def wait(self) -> tuple[bool, list[float]]:
+        """Whether the ranks called `step()`, and the norms that any of them asked for."""
+        self.work.wait()
+        steps, *asked = self._everyone.any(0).tolist()
+        return steps, [order for order, is_asked in zip(ORDERS, asked, strict=True) if is_asked]
+
+    def _count(self, group: Any) -> None:
+        self._everyone = gather_small(group, self._own)
+        steps = self._everyone[:, 0].tolist()
+        if any(steps) and not all(steps):
+            ranks = name_ranks(rank for rank, stepped in enumerate(steps) if not stepped)
+            site = None if steps[group.rank()] else self._call_site
+            where = f" (here at line {site[1]} of {site[0]})" if site else ""
+            raise PacelineError(
+                f"{ranks} ran a backward{where} and then another, where the other ranks called step(). "
+                + ONLY_SOME_RANKS
+            )

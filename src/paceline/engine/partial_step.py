@@ -1,6 +1,6 @@
 """Runs the user's own optimizer on some of its parameters, with the settings of a given moment."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ class Update(NamedTuple):
     gradient: Tensor
     state: dict[str, Tensor]
     settings: Settings
+    queued: tuple[guard.Operation, ...] = ()
+    """What the loop has asked to be done to the gradient, such as clipping."""
 
 
 def updates_independently(optimizer: optim.Optimizer) -> bool:
@@ -54,8 +56,16 @@ def complete_state(optimizer: optim.Optimizer, parameter: Tensor, settings: Sett
     return state if (state or stateless) and all(isinstance(value, Tensor) for value in state.values()) else None
 
 
-def apply(optimizer: optim.Optimizer, updates: Iterable[Update]) -> None:
+def snapshot(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """A shallow copy. A `GradScaler` gives a fused optimizer attributes that last only for the call of `step()`."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer))
+    return copy
+
+
+def apply(optimizer: optim.Optimizer, updates: Sequence[Update]) -> None:
     """Update through plain aliases, which no guard stops and whose `.grad` nobody else sees. Safe on any thread."""
+    guard.apply_queued((update.gradient, update.queued) for update in updates)
     groups: dict[int, Settings] = {}
     state = {}
     with guard.bypassed():
@@ -67,17 +77,19 @@ def apply(optimizer: optim.Optimizer, updates: Iterable[Update]) -> None:
     _torch.step_without_hooks(optimizer, list(groups.values()), state)
 
 
-def step_all_but(optimizer: optim.Optimizer, left_out: set[int]) -> None:
+def step_all_but(optimizer: optim.Optimizer, left_out: set[int], before_updating: Callable[[], None]) -> None:
     """An ordinary step, without its hooks, for all parameters whose `id` is not left out."""
     groups = [
         {**group, "params": [parameter for parameter in group["params"] if id(parameter) not in left_out]}
         for group in optimizer.param_groups
     ]
-    if left_out:
-        # A guard's class would steer the optimizer away from its foreach kernels, which round differently.
-        for gradient in (parameter.grad for group in groups for parameter in group["params"]):
-            if gradient is not None:
-                guard.touch(gradient)
+    with guard.bypassed():
+        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+    if gradients:
+        before_updating()
+    # A guard's class would steer the optimizer away from its foreach kernels, which round differently.
+    for gradient in gradients if left_out else ():
+        guard.touch(gradient)
     _torch.step_without_hooks(optimizer, groups, optimizer.state)
 
 

@@ -66,10 +66,10 @@ class UpdatePolicy:
 
     def choose_deferred(self, gradients: PendingGradients, done: set[int]) -> dict[int, Update]:
         """In `step()`: the updates to defer, of the parameters that are not `done`."""
-        if not self._clips and not all(map(gradients.is_untouched, gradients.guarded.keys() - done)):
+        if not all(map(gradients.is_pending, gradients.guarded.keys() - done)):
             self._warnings.warn_if_repeated(
                 "the loop uses gradients between backward and step(), so their exchange cannot overlap the next "
-                "forward. To clip, pass max_grad_norm to parallelize; with bfloat16, no GradScaler is needed."
+                "forward. Torch's clip_grad_norm_, get_total_norm, clip_grad_value_ and GradScaler keep the overlap."
             )
         remaining = (index for index in gradients.layout.bucket_of if index not in done)
         return self.choose(gradients, remaining, partial_step.record_settings(self._optimizer), explain=True)
@@ -90,7 +90,7 @@ class UpdatePolicy:
             for index in indices:
                 parameter = self._parameters[index]
                 own_settings = settings.get(id(parameter))
-                if own_settings is None or not gradients.is_untouched(index):
+                if own_settings is None or not gradients.is_pending(index):
                     continue
                 if (state := partial_step.complete_state(self._optimizer, parameter, own_settings)) is not None:
                     updates[index] = Update(parameter, gradients.reduction.average_of(index), state, own_settings)

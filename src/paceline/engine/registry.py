@@ -4,7 +4,7 @@ import functools
 import gc
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,15 @@ from torch.optim import Optimizer
 
 from paceline import _torch
 from paceline.comm import executor, watchdog
-from paceline.engine import guard
+from paceline.engine import averaging, clipping, guard
 from paceline.engine.engine import Engine, Options
 from paceline.engine.members import Members
+from paceline.engine.norms import GradientNorms
 from paceline.errors import InputError, PacelineError
 from paceline.runtime import process
+
+_GRAPHS_IN_A_MODEL = 16
+_LEAST_GRAPH_BYTES, _MOST_GRAPH_BYTES = 2 * 2**20, 25 * 2**20
 
 # By number, since ranks must go through them in one order.
 _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
@@ -49,6 +53,16 @@ def replace(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
     engine = Engine(Members(model, optimizer, claimed), options, _prepare_compiler)
     _engines[max(_engines, default=0) + 1] = engine
     engine.patches.call_before_ddp_forward(_on_ddp_forward)
+    if _torch.support().guards:
+        engine.patches.track_state_dicts()
+    if _torch.support().stock_calls:
+        engine.patches.replace_stock_calls(
+            total_norm=_given(_known_norms, clipping.get_total_norm),
+            clip_by_norm=_given(_known_norms, clipping.clip_grads_with_norm),
+            clip_by_value=_given(_known_norms, clipping.clip_grad_value),
+            unscale=_given(_known_norms, clipping.unscale_gradients),
+            update_average=_given(lambda: [e.averages for e in _engines.values()], averaging.update_parameters),
+        )
     _watch_registrations()
     _watch_exit(os.getpid())
     _prepare_compiler()
@@ -108,23 +122,38 @@ def _forbid_local_steps(superseded: Engine, successor: Members) -> None:
     superseded.optimizer.register_step_pre_hook(check)
 
 
+def _known_norms() -> list[GradientNorms]:
+    return [engine.step.norms for engine in _engines.values() if engine.step.norms is not None]
+
+
+def _given(find: Callable[[], object], function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(find(), *args, **kwargs)
+
+
 def _prepare_compiler() -> None:
-    if _torch.support().guards:
-        has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        _torch.Patches.shared().prepare_compiler(_before_compiling, split_graphs=has_peers)
+    if not _torch.support().guards:
+        return
+    has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    # A graph waits for all of its weights as it is entered, and yields all of their gradients at its end.
+    largest_bytes = max((engine.members.trainable_bytes for engine in _engines.values()), default=0)
+    graph_bytes = min(max(largest_bytes // _GRAPHS_IN_A_MODEL, _LEAST_GRAPH_BYTES), _MOST_GRAPH_BYTES)
+    patches = _torch.Patches.shared()
+    patches.prepare_compiler(_before_compiling, graph_bytes=graph_bytes if has_peers else None)
+    if _torch.support().compiled_guards:
+        patches.let_compiler_accept_guards()
 
 
 @torch.compiler.disable  # Otherwise Dynamo would compile it, and deadlock in calling it for that.
 def _before_compiling(compilation: Any) -> None:
-    """A compiled graph takes all its weights at once and trips no guard, so its weights must never have one."""
+    """Dynamo must trace plain tensors. It marks those that it takes, and a marked buffer is never guarded again."""
     for engine in list(_engines.values()):
-        # Dynamo marks the weights that it traces, but not those of equal blocks that reuse the same code.
+        # It does not mark the tensors of equal blocks that reuse the same code.
         blocks = list(filter(_torch.is_compiled_module, engine.model.modules()))
         tensors = [tensor for block in blocks for tensor in (*block.parameters(), *block.buffers())]
-        parameters = engine.members.parameters
-        if _torch.is_recompilation(compilation) and not blocks and any(map(_torch.is_compiled, parameters)):
-            # A compiled function has met a guard. Which weights it will be given next cannot be known.
-            tensors += filter(guard.is_guarded, parameters)
+        if _torch.is_recompilation(compilation) and not blocks:
+            # A compiled function may have met a guard. Which tensors it will be given next cannot be known.
+            members = [tensor for _, tensor in engine.members.named_tensors()]
+            tensors += filter(guard.is_guarded, members if any(map(_torch.is_compiled, members)) else ())
         for tensor in tensors:
             _torch.mark_compiled(tensor)
         engine.synchronize()

@@ -1,5 +1,6 @@
 """Knows which weights are read only in ways that the guard sees. No other weight's update may be deferred."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
@@ -19,23 +20,31 @@ class DeferralSafety:
         self._verified: set[int] = set()
         self._hidden: set[int] = set()  # read by code that the guard cannot see
         self._unread: set[int] = set()  # still guarded when this backward began
+        self._in_state_dicts: dict[int, list[Tensor]] = {}
+
+    def names_of(self, index: int) -> list[Tensor]:
+        """The tensors to guard for a weight that `choose_safe` has just chosen: itself, and any in a `state_dict()`."""
+        return [self._parameters[index], *self._in_state_dicts.pop(index, ())]
 
     def choose_safe(self, states: Mapping[int, Collection[Tensor]], *, explain: bool) -> list[int]:
         """Of these parameters, each with its optimizer state, those whose every reader would wait for an update."""
         tensors = [*self._parameters, *(tensor for state in states.values() for tensor in state)]
-        aliased = guard.find_unguardable(tensors) if self._verified else set()
+        self._in_state_dicts = self._find_in_state_dicts()
+        guardable = [alias for aliases in self._in_state_dicts.values() for alias in aliases]
+        aliased = guard.find_unguardable(tensors, own_aliases=guardable) if self._verified else set()
         safe = []
         for index in filter(self._verified.__contains__, states):
             parameter = self._parameters[index]
             if not guard.is_held_by_cpp(parameter) and aliased.isdisjoint(map(id, (parameter, *states[index]))):
                 safe.append(index)
-            elif explain and not _torch.is_compiled(parameter):
+            elif explain:
                 self._warnings.warn_if_repeated(
                     f"something holds {self._names[index]} or its optimizer state by another name (.data, .detach(), "
-                    "a view, a state_dict(), a data_ptr() or TorchScript), so step() waits to update it. "
+                    "a view, a data_ptr() or TorchScript), so step() waits to update it. "
                     "Drop or clone that."
                 )
                 explain = False
+        self._in_state_dicts = {index: self._in_state_dicts[index] for index in self._in_state_dicts.keys() & safe}
         return safe
 
     def begin_probes(self) -> None:
@@ -44,17 +53,15 @@ class DeferralSafety:
             if guard.can_be_guarded(parameter):
                 if index not in self._verified and index not in self._hidden and parameter.requires_grad:
                     guard.guard(parameter, partial(_verify_if_in_forward, self._verified, index, self._warnings))
-            elif parameter.requires_grad and _torch.support().guards:
+            elif parameter.requires_grad and _torch.support().guards and not _torch.is_compiled(parameter):
                 self._warnings.warn_once(
-                    f"{self._names[index]} is read by compiled code or is a tensor subclass, so step() waits to "
-                    "update it, as under DDP. Only eager layers overlap the exchange with the next forward.",
-                    topic="compiled",
+                    f"{self._names[index]} is a tensor subclass, so step() waits to update it, as under DDP.",
+                    topic="subclass",
                 )
 
     def end_probes(self) -> None:
         """Call when no update is pending."""
-        for parameter in self._parameters:
-            guard.lift(parameter)
+        guard.lift(*self._parameters)
 
     def before_backward(self) -> None:
         self._unread = {index for index, parameter in enumerate(self._parameters) if guard.is_guarded(parameter)}
@@ -67,6 +74,19 @@ class DeferralSafety:
                 raise PacelineError(f"{cause}, and may have been stale. Call paceline.synchronize() before it runs.")
             self._hidden.add(index)
             self._warnings.warn_once(f"{cause}, so step() waits to update it.", topic="hidden")
+
+    def _find_in_state_dicts(self) -> dict[int, list[Tensor]]:
+        """A loop may keep its last checkpoint. Those aliases of the weights can be guarded, since they are known."""
+        by_storage = defaultdict(list)
+        with guard.bypassed():
+            for alias in filter(guard.can_be_guarded, list(_torch.state_dict_tensors)):
+                if not _torch.count_cpp_references(alias):
+                    by_storage[alias.untyped_storage()].append(alias)
+            return {
+                index: [alias for alias in by_storage[parameter.untyped_storage()] if alias.is_set_to(parameter)]
+                for index, parameter in enumerate(self._parameters if by_storage else ())
+                if guard.can_be_guarded(parameter)
+            }
 
 
 def warn_of_reader(warnings: OverlapWarnings) -> bool:

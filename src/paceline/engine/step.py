@@ -11,17 +11,18 @@ from paceline.engine import guard
 from paceline.engine.early_updates import EarlyUpdateCheck
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.hooks import CallSite, RunningBackward
-from paceline.engine.metadata import StepMetadata
-from paceline.engine.partial_step import Update
+from paceline.engine.metadata import StepVote
+from paceline.engine.norms import GradientNorms
 
 
 class PendingUpdate(NamedTuple):
-    """The update of one bucket's parameters, which has been queued."""
+    """Queued work on one bucket's parameters: their update, or that of a moving average of them."""
 
     work: Work
+    parameters: list[int]
     guarded: list[Tensor]
-    updates: list[Update]
-    """Kept because a GPU reads their tensors long after the host has queued the work."""
+    inputs: object
+    """Kept because a GPU reads these tensors long after the host has queued the work."""
 
 
 @dataclass
@@ -41,7 +42,11 @@ class Step:
     ready: dict[int, DeviceEvent] = field(default_factory=dict)
     gradients: PendingGradients | None = None
     """None until the order of the gradients is known, and again once they are settled."""
-    metadata: StepMetadata | None = None
+    norms: GradientNorms | None = None
+    """Set from the end of a synchronised backward until `step()` or the next backward."""
+    asked_norms: set[float] = field(default_factory=set)
+    vote: StepVote | None = None
+    """Set by the first `step()` after a synchronised backward."""
     early_check: EarlyUpdateCheck | None = None
     """Set from backward until `step()`, under `update_in_backward`."""
     updates: list[PendingUpdate] = field(default_factory=list)
@@ -58,6 +63,15 @@ class Step:
     @property
     def updates_in_backward(self) -> bool:
         return self.early_check is not None and self.early_check.updates_early
+
+    def close_norms(self) -> None:
+        if self.norms is not None:
+            self.norms.close()
+            self.norms = None
+
+    def wait_for_vote(self) -> None:
+        if self.vote is not None:
+            self.vote.work.wait()
 
     def wait_for_updates(self) -> None:
         for update in self.updates:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.comm.executor import SerialExecutor, Work
@@ -18,17 +17,6 @@ from paceline.engine.partial_step import Update
 from paceline.engine.policy import UpdatePolicy
 from paceline.engine.safety import DeferralSafety, warn_of_reader
 from paceline.engine.step import PendingUpdate, Step
-
-# The bound on the norm and the true norm are rounded differently, and by up to a percent in bfloat16.
-_ROUNDING_MARGIN = 1.02
-_NORM_MAY_EXCEED = (
-    "the gradient's norm may exceed max_grad_norm, or the loop changes gradients, so step() waits to clip them. "
-    "The overlap returns in each step whose mean norm over the ranks is under the limit."
-)
-_NORM_HAS_NO_BOUND = (
-    "with compression, max_grad_norm makes step() wait for every gradient, so the exchange overlaps "
-    "backward only. To hide it again, drop max_grad_norm or choose a stronger codec."
-)
 
 
 class Updater(Listener):
@@ -45,11 +33,11 @@ class Updater(Listener):
     ) -> None:
         self._optimizer, self._sync, self._parameters = optimizer, sync, sync.parameters
         self._executor, self._warnings, self._max_grad_norm = executor, warnings, max_grad_norm
-        self._safety = DeferralSafety(sync.parameters, sync.names, warnings)
+        self.safety = DeferralSafety(sync.parameters, sync.names, warnings)
         self.policy = UpdatePolicy(
             optimizer,
             sync.parameters,
-            self._safety,
+            self.safety,
             warnings,
             updates_independently=updates_independently,
             clips=max_grad_norm is not None,
@@ -59,14 +47,14 @@ class Updater(Listener):
     def settle(self) -> None:
         """Wait for every update, and take all guards off the weights and the optimizer's state."""
         self._sync.step.settle_updates()
-        self._safety.end_probes()
+        self.safety.end_probes()
 
     def before_backward(self, previous: Step) -> None:
         if previous.early_check is not None:
             if previous.early_check.updated:
                 raise early_update_error("a second backward came before step()")
             self.policy.loop_changes_before_step, previous.early_check = True, None
-        self._safety.before_backward()
+        self.safety.before_backward()
         self.settle()
 
     def backward_began(self, step: Step) -> None:
@@ -75,7 +63,7 @@ class Updater(Listener):
             step.early_check = EarlyUpdateCheck(self._optimizer, self._parameters, updates_early=early)
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
-        self._safety.gradients_arrived(indices)
+        self.safety.gradients_arrived(indices)
 
     def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
         if (check := step.early_check) is None or not check.updates_early:
@@ -83,15 +71,15 @@ class Updater(Listener):
         if updates := self.policy.choose(gradients, gradients.layout.buckets[number].members, check.settings):
             self._sync.consistency.take_digest()
             check.updated.update(updates)
-            self._launch(step, gradients, number, updates)
+            self._launch(step, gradients, number, updates, self._optimizer)
 
     def before_step(self) -> None:
         """Call once the gradients that `step()` will use have been computed."""
         if not self._sync.step.updates_in_backward:
             self.settle()
-        self._sync.before_optimizer_step()
         if self._max_grad_norm is not None:
             self._clip(self._max_grad_norm)
+        self._sync.before_optimizer_step()
 
     def step(self) -> None:
         """Start the updates that can be deferred, and apply the others now."""
@@ -106,63 +94,55 @@ class Updater(Listener):
             for index, update in self.policy.choose_deferred(gradients, launched).items():
                 by_bucket[gradients.layout.bucket_of[index]][index] = update
                 launched.add(index)
+            optimizer = partial_step.snapshot(self._optimizer)
             for number in sorted(by_bucket):
-                self._launch(step, gradients, number, by_bucket[number])
+                self._launch(step, gradients, number, by_bucket[number], optimizer)
         if not launched:
             self._sync.settle()
-        partial_step.step_all_but(self._optimizer, {id(self._parameters[index]) for index in launched})
+        left_out = {id(self._parameters[index]) for index in launched}
+        partial_step.step_all_but(self._optimizer, left_out, before_updating=step.wait_for_vote)
         if defers:
-            self._safety.begin_probes()
+            self.safety.begin_probes()
 
     def before_whole_step(self) -> None:
         """In place of `step`, for an optimizer that must see all parameters at once."""
         self._sync.step.early_check = None
         self.policy.allows_deferral(self._sync.step)  # It says why not.
         self._sync.settle()
+        self._sync.step.wait_for_vote()
 
-    def _launch(self, step: Step, gradients: PendingGradients, number: int, updates: dict[int, Update]) -> None:
+    def _launch(
+        self, step: Step, gradients: PendingGradients, number: int, updates: dict[int, Update], optimizer: Optimizer
+    ) -> None:
         """Queue the updates behind their bucket's exchange, and guard every tensor that they use."""
-        names, batch = self._sync.names, list(updates.values())
-        apply = partial(partial_step.apply, self._optimizer, batch)
-        work = self._executor.submit(apply, names[min(updates)], after=gradients.reduction.works[number])
-        on_touch = partial(_await_update, work, self._warnings)
+        names = self._sync.names
+        batch = [update._replace(queued=guard.take_queued(gradients.guarded[i])) for i, update in updates.items()]
+        after = [*gradients.reduction.works[number], *([] if step.vote is None else [step.vote.work])]
+        work = self._executor.submit(partial(partial_step.apply, optimizer, batch), names[min(updates)], after)
+        on_touch = partial(await_update, work, self._warnings)
         guarded = []
         for index, update in updates.items():
-            for tensor in (update.parameter, gradients.guarded[index], *update.state.values()):
+            for tensor in (*self.safety.names_of(index), gradients.guarded[index], *update.state.values()):
                 guarded.append(tensor)
                 if step.early_check is None:
                     guard.guard(tensor, on_touch)
                 else:
                     step.early_check.watch(names[index], tensor, on_touch)
-        step.updates.append(PendingUpdate(work, guarded, batch))
+        step.updates.append(PendingUpdate(work, list(updates), guarded, (optimizer, batch)))
 
     def _clip(self, max_norm: float) -> None:
-        """Clip as `clip_grad_norm_` does, but wait for the gradients only if their norm might exceed the limit."""
         with guard.bypassed():
             parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
-            if self._norm_is_under(max_norm, parameters):
-                return
-        gradients = self._sync.step.sent_gradients
-        is_coded = gradients is not None and gradients.layout.compression.codec is not None
-        self._warnings.warn_if_repeated(_NORM_HAS_NO_BOUND if is_coded else _NORM_MAY_EXCEED)
-        for parameter in parameters:
-            guard.touch(parameter.grad)
+            gradients = [parameter.grad for parameter in parameters]
+        norm = torch.nn.utils.get_total_norm(gradients)
         # GradScaler leaves unscaling to a fused optimizer, and tells it the scale in this attribute.
-        scale = getattr(self._optimizer, "grad_scale", None)
-        torch.nn.utils.clip_grad_norm_(parameters, max_norm if scale is None else max_norm * float(scale))
-
-    def _norm_is_under(self, max_norm: float, parameters: list[Tensor]) -> bool:
-        """The norm of a mean is at most the mean of the norms, which the ranks know long before the mean itself."""
-        gradients, metadata = self._sync.step.sent_gradients, self._sync.step.metadata
-        if gradients is None or metadata is None:
-            return False
-        bounded = {id(self._parameters[index]) for index in gradients.guarded if gradients.is_untouched(index)}
-        return (
-            bounded.issuperset(map(id, parameters)) and metadata.merged.norm_bound * _ROUNDING_MARGIN + 1e-6 < max_norm
-        )
+        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
+            norm = norm / scale
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        vars(self._optimizer)["grad_norm"] = norm
 
 
-def _await_update(work: Work, warnings: OverlapWarnings) -> None:
+def await_update(work: Work, warnings: OverlapWarnings) -> None:
     if not work.is_done():
         warn_of_reader(warnings)
     work.wait()

@@ -1,6 +1,5 @@
 """`PACELINE_VERIFY=N`: runs the oracle beside the engine for N steps, and stops at the first difference."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,29 +12,25 @@ from torch.optim import Optimizer
 from paceline import _torch, log
 from paceline.engine import guard, oracle, partial_step
 from paceline.engine.backward import GradientSync, Listener
+from paceline.engine.consistency import read_step_count
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.step import Step
-from paceline.errors import InputError, PacelineError
+from paceline.errors import PacelineError
+from paceline.exchange.norms import SharedNorms
 
 _Copies = dict[int, tuple[Tensor, dict[str, Tensor]]]  # weight and optimizer state, by the parameter's id
 
 
 def steps_to_verify() -> int:
-    text = os.environ.get("PACELINE_VERIFY", "").strip() or "0"
-    if not text.isdecimal():
-        raise InputError(f"PACELINE_VERIFY must be a number of steps, such as 10, but is {text!r}.")
-    return int(text)
+    return read_step_count("PACELINE_VERIFY", 0)
 
 
 class Verifier(Listener):
     """Bypasses the guards, so that the engine behaves as it would unobserved, only with more waiting."""
 
-    def __init__(
-        self, optimizer: Optimizer, sync: GradientSync, updates_independently: bool, max_grad_norm: float | None
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, sync: GradientSync, updates_independently: bool) -> None:
         self._steps, self._step = steps_to_verify(), 1
         self._optimizer, self._sync, self._checks_updates = optimizer, sync, updates_independently
-        self._max_grad_norm = max_grad_norm
         self._local: list[Tensor | None] = []
         self._before_early_updates: _Copies | None = None
         self._worst_gradient = 0.0
@@ -68,6 +63,7 @@ class Verifier(Listener):
             for index in gradients.layout.bucket_of:
                 gradient, mean, size = parameters[index].grad, means[index], sizes[index]
                 if gradient is not None and mean is not None and size is not None:
+                    self._check_norms(gradients.reduction.norms, index, gradient)
                     if not gradients.reduction.is_exact(index):
                         self._saw_codec = True
                         continue
@@ -110,11 +106,19 @@ class Verifier(Listener):
             groups.append({**group, "params": [copies[id(parameter)][0] for parameter in group["params"]]})
             for parameter in group["params"]:
                 weight, state[weight] = copies[id(parameter)]
-                gradient = parameter.grad
-                weight.grad = _copy_of(gradient if gradient is None or guard.is_untouched(gradient) else +gradient)
-        if self._max_grad_norm is not None and not hasattr(optimizer, "grad_scale"):
-            torch.nn.utils.clip_grad_norm_(list(state), self._max_grad_norm)
+                weight.grad = _copy_of(parameter.grad)
+                if weight.grad is not None:
+                    guard.apply_queued([(weight.grad, guard.queued(parameter.grad))])
         _torch.step_without_hooks(optimizer, groups, state)
+
+    def _check_norms(self, norms: SharedNorms | None, index: int, gradient: Tensor) -> None:
+        if norms is None or gradient.is_complex() or not gradient.numel():
+            return
+        for order in norms.orders:
+            found, exact = norms.wait(order)[index], torch.linalg.vector_norm(gradient, order, dtype=torch.float64)
+            # The norms follow torch's float32 sum on a CPU, whose error grows with the number of values.
+            if exact.isfinite() != found.isfinite() or (found - exact).abs() > (1e-5 + 1e-9 * gradient.numel()) * exact:
+                raise self._difference("norm of the gradient", index, f"{float(found):.7g} for {float(exact):.7g}")
 
     def _compare(self, what: str, index: int, found: Tensor, expected: Tensor, size: Tensor) -> float:
         finite = expected.isfinite() & size.isfinite()

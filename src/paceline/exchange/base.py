@@ -11,18 +11,29 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from paceline.comm.communicator import Communicator
+from paceline.comm.communicator import Collective, Communicator
 from paceline.comm.executor import Work
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.compression import Compression
 from paceline.log import Warner
-from paceline.plan.buckets import choose_slice_bytes, link_load
+from paceline.plan.buckets import choose_slice_bytes, divide, gather_share, link_load
 from paceline.plan.choice import Links
 
-Gather = Callable[[], None]
 Part = TypeVar("Part")
 
-_VALUES_IN_A_NORM = 2**20  # The rounding error of a float32 norm grows with the number of values.
+
+class Reduced(NamedTuple):
+    """A slice after its reduce phase, when each value's sum is with its owner."""
+
+    own: Callable[[], Sequence[range]]
+    """Puts this rank's share of the average into the slice, and says where. The ranks' shares cover the slice once."""
+    gather: Collective
+    """The gather phase, which leaves the whole average in the slice on every rank. It may run on another channel."""
+
+    @classmethod
+    def everywhere(cls, values: int, group: Any) -> "Reduced":
+        """For a reduce phase that has left the whole average on every rank of the group."""
+        return cls(lambda: [divide(values, group.size())[group.rank()]], lambda _: None)
 
 
 class ExchangeOptions(NamedTuple):
@@ -42,6 +53,7 @@ class Topology:
         leaders = [ranks[0] for ranks in self.hosts]
         self.is_leader = comm.rank in leaders
         self.links = Links(comm.world_size, link_load(len(leaders), comm.servers))
+        self.gather_share = gather_share(len(leaders), comm.servers)
         self.on_gloo_cpus = comm.device.type == "cpu" and not comm.uses_nccl
         cpu_servers = bool(comm.servers) and self.on_gloo_cpus
         self.slice_bytes = choose_slice_bytes(len(leaders), on_nccl=comm.uses_nccl, through_cpu_servers=cpu_servers)
@@ -73,11 +85,14 @@ class Context:
 class Exchange(abc.ABC, Generic[Part]):
     """Every rank makes the same exchanges and calls them in the same order. All get the same average, to the last bit.
 
-    In each step the reducer calls `load` for a bucket, then `prepare` and `start` for each of its slices.
+    In each step the reducer calls `load` for a bucket, then `prepare` for each of its slices. It submits `reduce`,
+    and the gather phase that this returns, either together or apart.
     """
 
     sliced: ClassVar[bool] = True
     """Whether tensors share buckets, whose slices go in the planned order. Otherwise each goes whole, once loaded."""
+    sent_share: ClassVar[float] = 1.0
+    """How much of a slice the plan should expect it to send, compared with the exchange that takes most tensors."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -101,25 +116,17 @@ class Exchange(abc.ABC, Generic[Part]):
             else:
                 torch.mul(tensor, 1 / self.context.comm.world_size, out=view.values)
 
-    def norms(self, bucket: Bucket) -> list[Tensor]:
-        """Float64 norms of disjoint parts of what `load` has just taken in."""
-        dtype = torch.promote_types(bucket.real.dtype, torch.float32)
-        return [torch.linalg.vector_norm(part, dtype=dtype).double() for part in bucket.real.split(_VALUES_IN_A_NORM)]
-
     @abc.abstractmethod
     def prepare(self, piece: BucketSlice) -> Part:
         """All that `reduce` needs for one slice in this step."""
 
     @abc.abstractmethod
-    def start(self, part: Part, channel: int, name: str) -> Work:
-        """Queue `reduce`, and the gather phase after it. `channel` is the plan's choice for a sliced exchange."""
+    def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
+        """Queue a phase, and give it a group. `channel` is the plan's choice for a sliced exchange."""
 
     @abc.abstractmethod
-    def reduce(self, part: Part, group: Any) -> Gather:
-        """The reduce phase, after which each value's sum is with its owner. Returns the gather phase.
-
-        The gather phase leaves the whole average in the bucket on every rank.
-        """
+    def reduce(self, part: Part, group: Any) -> Reduced:
+        """The reduce phase."""
 
     def begin_capture(self, outputs: Mapping[int, Tensor]) -> None:
         """The tensors are about to be computed, so an exchange may collect what they are computed from.

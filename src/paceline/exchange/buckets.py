@@ -42,7 +42,9 @@ class Bucket:
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
         edges = pairwise([*spec.offsets_bytes.values(), spec.size_bytes])
         self.spans = {i: self.span(start, stop - start) for i, (start, stop) in zip(self.members, edges, strict=True)}
-        gaps = [self.real[span][self.views[i].values.nbytes // self.real.itemsize :] for i, span in self.spans.items()]
+        self.extents = {i: self.span(offset, self._likes[i].nbytes) for i, offset in spec.offsets_bytes.items()}
+        """Like `spans`, without the padding that follows each member."""
+        gaps = [self.real[self.extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
     def zero_gaps(self) -> None:

@@ -5,58 +5,44 @@ gather phase. The owner does use the decoded sum, like everyone else, which keep
 """
 
 from collections.abc import Set
+from functools import partial
 from typing import Any
 
-from paceline.exchange.all_reduce import HierarchicalExchange
-from paceline.exchange.base import Gather
+from torch import Tensor
+
+from paceline.codecs import BLOCK
+from paceline.exchange.all_reduce import HierarchicalExchange, ShareMessages
+from paceline.exchange.base import Reduced
 from paceline.exchange.compression import CodecStep, GradientSlice
 from paceline.plan.buckets import divide
-
-_REDUCE_TAG, _GATHER_TAG = 0, 1
 
 
 class CodedAllReduce(HierarchicalExchange):
     def select(self, remaining: Set[int]) -> Set[int]:
         return frozenset() if self.is_exact else remaining
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Gather:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
         assert part.coding is not None
         reduce = _reduce_by_messages if self.context.topology.on_gloo_cpus else _reduce_by_collectives
         return reduce(part, part.coding, leaders)
 
 
-def _reduce_by_messages(whole: GradientSlice, coding: CodecStep, group: Any) -> Gather:
-    """For Gloo on CPUs, where this comes closest to the link's limit."""
-    rank, size = group.rank(), group.size()
-    shares = divide(whole.blocks, size)
-    message, versions = coding.new_message(whole.blocks), coding.new_message(size - 1, len(shares[rank]))
+def _reduce_by_messages(whole: GradientSlice, coding: CodecStep, group: Any) -> Reduced:
+    shares, message = divide(whole.blocks, group.size()), coding.new_message(whole.blocks)
     records = [coding.records(message, share) for share in shares]
-    # Each rank starts with another peer, so that no link gets everything at once.
-    peers = [(rank + distance) % size for distance in range(1, size)]
-    owners = [peer for peer in peers if shares[peer]]
-    senders = sorted(peers) if shares[rank] else []
+    own, merged = shares[group.rank()], records[group.rank()]
+    messages = ShareMessages(whole, records, group)
+    versions = messages.reduce(lambda owner: coding.encode(whole.part(shares[owner]), records[owner]))
+    coding.merge(versions, whole.part(own), merged)
 
-    # Gloo sends nothing until it hears of the receive. A sum overwrites a version that has been sent by then.
-    arriving = [group.recv([version], peer, _REDUCE_TAG) for peer, version in zip(senders, versions, strict=False)]
-    others = [group.recv([records[owner]], owner, _GATHER_TAG) for owner in owners]
-    for owner in owners:
-        coding.encode(whole.part(shares[owner]), records[owner])
-        others.append(group.send([records[owner]], owner, _REDUCE_TAG))
-    if senders:
-        for work in arriving:
-            work.wait()
-        coding.merge(versions, whole.part(shares[rank]), records[rank])
-
-    def gather() -> None:
-        sums = [group.send([records[rank]], peer, _GATHER_TAG) for peer in peers if senders]
-        for work in (*others, *sums):
-            work.wait()
+    def gather(_group: Any) -> None:
+        messages.gather()
         coding.decode(message, whole)
 
-    return gather
+    return Reduced(partial(_decode_share, whole, coding, own, merged), gather)
 
 
-def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: Any) -> Gather:
+def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: Any) -> Reduced:
     """For GPUs, whose streams cannot hold a receive open. The numbers are those of `_reduce_by_messages`."""
     rank, size = group.rank(), group.size()
     shares = divide(whole.blocks, size)
@@ -72,9 +58,14 @@ def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: Any) 
     merged = coding.new_message(len(own))
     coding.merge(versions, whole.part(own), merged)
 
-    def gather() -> None:
-        group.alltoall_base(others, merged.repeat(size - 1), others_bytes, own_bytes).wait()
+    def gather(later: Any) -> None:
+        later.alltoall_base(others, merged.repeat(size - 1), others_bytes, own_bytes).wait()
         for blocks, records in (*halves, (own, merged)):
             coding.decode(records, whole.part(blocks))
 
-    return gather
+    return Reduced(partial(_decode_share, whole, coding, own, merged), gather)
+
+
+def _decode_share(whole: GradientSlice, coding: CodecStep, blocks: range, records: Tensor) -> list[range]:
+    coding.decode(records, whole.part(blocks))
+    return [range(blocks.start * BLOCK, blocks.stop * BLOCK)]

@@ -102,7 +102,7 @@ class Compression:
         keeps = self.keeps_residuals and self._encodes_here
         residuals = self._place(list(dict.fromkeys(piece.bucket for piece in slices))) if keeps else {}
         self._slices = {
-            piece.key: (residuals[piece.bucket][piece.span] if keeps else None, self._find_rows(piece))
+            piece.key: (residuals[piece.bucket][piece.span] if keeps else None, find_rows(piece, self._embeddings))
             for piece in slices
         }
 
@@ -144,13 +144,14 @@ class Compression:
                 self._in_use[name] = flat[span]
         return placed
 
-    def _find_rows(self, piece: BucketSlice) -> list[Rows]:
-        rows = []
-        for index in filter(self._embeddings.__contains__, piece.bucket.members):
-            values, start = piece.bucket.views[index].values, piece.bucket.spans[index].start
-            if values.is_contiguous() and not values.is_complex():
-                rows += _rows_within(start, start + values.numel(), values.shape[-1], piece.span)
-        return rows
+
+def find_rows(piece: BucketSlice, embeddings: Collection[int]) -> list[Rows]:
+    rows = []
+    for index in filter(embeddings.__contains__, piece.bucket.members):
+        values, start = piece.bucket.views[index].values, piece.bucket.spans[index].start
+        if values.is_contiguous() and not values.is_complex():
+            rows += _rows_within(start, start + values.numel(), values.shape[-1], piece.span)
+    return rows
 
 
 def find_embeddings(tensors: Sequence[Tensor], modules: Iterable[nn.Module]) -> set[int]:

@@ -6,7 +6,6 @@ The weight's gradient is the product of those two factors, which for a wide laye
 import math
 import weakref
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -16,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline import _torch
+from paceline.comm.communicator import Collective
 from paceline.comm.executor import Work
-from paceline.exchange.base import Context, Exchange, Gather
+from paceline.exchange.base import Context, Exchange, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.plan.choice import max_factor_rows
 
@@ -80,22 +80,16 @@ class Factors(Exchange[FactoredGradient]):
         else:
             self._loaded[index] = factors
 
-    def norms(self, bucket: Bucket) -> list[Tensor]:
-        (index,) = bucket.members
-        if (factors := self._loaded.get(index)) is None:
-            return super().norms(bucket)
-        return [norm_of_product(factors, outputs=len(bucket.views[index].values)) / self.context.comm.world_size]
-
     def prepare(self, piece: BucketSlice) -> FactoredGradient:
         (index,) = piece.bucket.members
         average, factors = piece.bucket.views[index].values, self._loaded.pop(index, None)
         return FactoredGradient(average, piece.bucket.flat, factors, self._captures[index].max_rows)
 
-    def start(self, part: FactoredGradient, channel: int, name: str) -> Work:
-        return self._channel.submit(lambda group: self.reduce(part, group)(), name)
+    def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
+        return self._channel.submit(collective, name, after)
 
-    def reduce(self, part: FactoredGradient, group: Any) -> Gather:
-        """Every rank owns every value. If any rank has no factors, or too many, all fall back to an all-reduce."""
+    def reduce(self, part: FactoredGradient, group: Any) -> Reduced:
+        """This leaves nothing to gather. If any rank has no factors, or too many, all fall back to an all-reduce."""
         average, flat, factors, max_rows = part
         rows = len(factors) if factors is not None and self._rounds_alike else math.inf
         longest = torch.tensor([rows], dtype=torch.float64, device="cpu")
@@ -104,13 +98,14 @@ class Factors(Exchange[FactoredGradient]):
             if factors is not None:
                 multiply(factors, average, scale=1 / group.size())
             group.allreduce([flat]).wait()
-            return lambda: None
+            return Reduced.everywhere(average.numel(), group)
         # Rows of zeros add nothing, so batches may differ in size.
         own = functional.pad(factors, (0, 0, 0, max(1, int(longest)) - len(factors)))
         everyone = own.new_empty(group.size(), *own.shape)
         group.allgather([list(everyone)], [own]).wait()
         multiply(everyone.flatten(0, 1), average, scale=1 / group.size())
-        return partial(self._make_equal, part, everyone.flatten(0, 1), group)
+        self._make_equal(part, everyone.flatten(0, 1), group)
+        return Reduced.everywhere(average.numel(), group)
 
     def metadata(self) -> list[float]:
         """The rows that each weight needed in this backward: 0 for no gradient, and inf for a dense one."""
@@ -220,12 +215,6 @@ def multiply(factors: Tensor, into: Tensor, *, scale: float = 1.0, keep: bool = 
     """The weight gradient that `factors` stand for, written over `into` or added to it."""
     outputs = len(into)
     return into.addmm_(factors[:, :outputs].T, factors[:, outputs:], beta=int(keep), alpha=scale)
-
-
-def norm_of_product(factors: Tensor, outputs: int) -> Tensor:
-    """This needs no product, whose squared norm is the inner product of the two factors' Gram matrices."""
-    left, right = factors.double().tensor_split([outputs], dim=1)
-    return ((left @ left.T) * (right @ right.T)).sum().abs().sqrt()
 
 
 class _Captured(list[Tensor]):

@@ -7,7 +7,6 @@ for number, bucket in enumerate(reduction.layout.buckets):  # as the tensors bec
 reduction.wait_for_all()  # and then reduction.average_of(index)
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
@@ -17,12 +16,14 @@ import torch
 from torch import Tensor
 
 from paceline.codecs import BLOCK
+from paceline.comm.communicator import Channel, Collective
 from paceline.comm.executor import DeviceEvent, Work, finish_within
 from paceline.exchange.base import Context, Exchange
 from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.exchange.norms import SharedNorms
 from paceline.exchange.selector import ExchangeSelector
 from paceline.plan import buckets
-from paceline.plan.order import Measurement, Tuner, busy_seconds
+from paceline.plan.order import Measurement, Phase, Tuner, busy_seconds
 from paceline.runtime.collectives import checksum
 
 _UNMEASURED_STEPS = 4  # how far a host may run ahead of its GPU and still learn from it
@@ -67,19 +68,20 @@ class Layout:
                 [piece for n, piece in (*self.slices, *self.whole_buckets) if self.exchanges[n] is exchange]
             )
 
-        self.sliced_bytes = sum(cut.size_bytes for cut in cuts)
-        self._tuner = Tuner([cut.size_bytes for cut in cuts], context.topology.channel_choices)
+        sent_bytes = [round(cut.size_bytes * self.exchanges[cut.bucket].sent_share) for cut in cuts]
+        self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
+        self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
         self.plan = self._tuner.next_plan()
         self.wire_seconds = 0.0  # of the last step that was timed
 
-    def plan_next_step(self, timing: Timing | None) -> None:
-        """Every rank must call this once a step, with the same timing."""
+    def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
+        """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""
         if timing is not None:
             self.wire_seconds = timing.seconds_per_byte * self.sliced_bytes
             ready_seconds = [max(timing.ready_seconds[index] for index in bucket.members) for bucket in self.buckets]
             by_slice = [ready_seconds[number] for number, _ in self.slices]
             self._tuner.observe(Measurement(timing.channels, timing.seconds_per_byte, by_slice))
-        self.plan = self._tuner.next_plan()
+        self.plan = self._tuner.next_plan(self._gather_share if reduces_first else 0.0)
 
     def _pack(self, context: Context, exchange_of: Mapping[int, Exchange[Any]]) -> list[buckets.BucketSpec]:
         specs = []
@@ -101,46 +103,44 @@ class Layout:
 class Reduction:
     """One averaging of all the tensors. Buckets are known by their number in `layout.buckets`."""
 
-    def __init__(self, layout: Layout, *, is_first: bool, measures_norm: bool) -> None:
-        self.layout, self.plan = layout, layout.plan
+    def __init__(self, layout: Layout, norms: SharedNorms | None, *, is_first: bool) -> None:
+        self.layout, self.plan, self.norms = layout, layout.plan, norms
         self.is_first = is_first
         """Whether the layout is new."""
-        self.is_held = False
-        """While this is set, nothing is sent until `release`."""
         self.loaded: set[int] = set()
         self.works: list[list[Work]] = [[] for _ in layout.buckets]
         # Every rank must start each queue's collectives in this order.
         self._queues = (
-            deque((number, piece, 0) for number, piece in layout.whole_buckets),
-            deque((*layout.slices[send.slice], send.channel) for send in self.plan.sends),
+            deque((number, piece, 0, Phase.BOTH) for number, piece in layout.whole_buckets),
+            deque((*layout.slices[send.slice], send.channel, send.phase) for send in self.plan.sends),
         )
-        self._norms: list[Tensor] | None = [] if measures_norm and layout.compression.codec is None else None
+        self._ungathered = layout.slice_counts.copy()
+        # By the slice's key.
+        self._reduces: dict[str, Work] = {}
+        self._gathers: dict[str, Collective] = {}  # kept to the end, since a GPU uses their tensors on two streams
 
     def load(self, number: int, tensors: Mapping[int, Tensor | None]) -> None:
         """Take in this rank's version of each of a bucket's tensors. None counts as zeros."""
-        bucket, exchange = self.layout.buckets[number], self.layout.exchanges[number]
         self.loaded.add(number)
         with torch.no_grad():
-            exchange.load(bucket, tensors)
-            if self._norms is not None:
-                self._norms += exchange.norms(bucket)
+            self.layout.exchanges[number].load(self.layout.buckets[number], tensors)
 
     def send(self) -> list[int]:
-        """Start slices in the planned order, up to the first that is not loaded. Returns the buckets now all sent."""
-        layout, sent = self.layout, []
-        for queue in () if self.is_held else self._queues:
+        """Start phases in the planned order, up to the first that is not loaded. Returns the buckets now all sent."""
+        sent = []
+        for queue in self._queues:
             while queue and queue[0][0] in self.loaded:
-                number, piece, channel = queue.popleft()
-                exchange, name = layout.exchanges[number], layout.names[piece.bucket.members[0]]
-                self.works[number].append(exchange.start(exchange.prepare(piece), channel, name))
-                if len(self.works[number]) == layout.slice_counts[number]:
+                number, piece, channel, phase = queue.popleft()
+                self.works[number].append(self._start(self.layout.exchanges[number], piece, channel, phase))
+                self._ungathered[number] -= Phase.GATHER in phase
+                if not self._ungathered[number]:
                     sent.append(number)
         return sent
 
-    def release(self) -> None:
-        if self.is_held:
-            self.is_held = False
-            self.send()
+    def share_norms(self, channel: Channel) -> None:
+        """Call once everything has been sent, with a channel of all ranks on the tensors' device."""
+        if self.norms is not None:
+            self.norms.share(channel, after=list(self._reduces.values()))
 
     def average_of(self, index: int) -> Tensor:
         """Where the tensor's average is, once its bucket has been waited for."""
@@ -150,22 +150,18 @@ class Reduction:
         return self.layout.exchanges[self.layout.bucket_of[index]].is_exact
 
     def wait_for(self, number: int) -> None:
-        self.release()
         for work in self.works[number]:
             work.wait()
 
     def wait_for_all(self) -> None:
         for number in range(len(self.works)):
             self.wait_for(number)
+        if self.norms is not None:
+            self.norms.work.wait()
+        self._gathers.clear()
 
     def finishes_within(self, seconds: float) -> bool:
         return finish_within((work for works in self.works for work in works), seconds)
-
-    def norm_share(self) -> float:
-        """The norm of this rank's share of the average, where it is measured. The shares add up to a bound."""
-        if self.layout.compression.codec is not None:
-            return math.inf  # A codec's error can make the average longer than any rank's tensors.
-        return float(torch.linalg.vector_norm(torch.stack(self._norms))) if self._norms else 0.0
 
     def measure(self, began: DeviceEvent, ready: Mapping[int, DeviceEvent]) -> Timing | None:
         """None if the device has not got that far."""
@@ -178,6 +174,24 @@ class Reduction:
         for index, event in ready.items():
             ready_seconds[index] = event.seconds_since(began)
         return Timing(self.plan.channels, max(wire_seconds, 1e-9) / max(self.layout.sliced_bytes, 1), ready_seconds)
+
+    def _start(self, exchange: Exchange[Any], piece: BucketSlice, channel: int, phase: Phase) -> Work:
+        name, gathers, norms = self.layout.names[piece.bucket.members[0]], self._gathers, self.norms
+        if phase is Phase.GATHER:
+            return exchange.submit(lambda group: gathers[piece.key](group), channel, name, [self._reduces[piece.key]])
+        part = exchange.prepare(piece)
+
+        def reduce(group: Any) -> None:
+            reduced = exchange.reduce(part, group)
+            if norms is not None:
+                norms.measure(piece, reduced.own())
+            if phase is Phase.BOTH:
+                reduced.gather(group)
+            else:
+                gathers[piece.key] = reduced.gather
+
+        self._reduces[piece.key] = exchange.submit(reduce, channel, name)
+        return self._reduces[piece.key]
 
 
 class Reducer:
@@ -195,11 +209,12 @@ class Reducer:
         self._unmeasured.clear()
 
     def begin(
-        self, priorities: Sequence[int], *, loss_scale: Tensor | None = None, measures_norm: bool = False
+        self, priorities: Sequence[int], *, loss_scale: Tensor | None = None, norm_orders: Sequence[float] = ()
     ) -> Reduction:
         """A tensor with a higher priority is needed sooner, and is expected to be ready later.
 
         Those without a positive one are ready at the very end. Priorities count only when the buckets are laid out.
+        The averages' norms are measured in each of `norm_orders`.
         """
         context, selection = self.selector.context, self.selector.select(self.active)
         is_first = False
@@ -207,7 +222,8 @@ class Reducer:
             self.restrict(self.active)  # The old layout's memory can then serve the new one.
             self.layout, is_first = Layout(context, priorities, self.selector.exchanges, selection), True
         context.compression.begin_step(loss_scale)
-        return Reduction(self.layout, is_first=is_first, measures_norm=measures_norm)
+        norms = SharedNorms(norm_orders, len(context.tensors), context.comm.device) if norm_orders else None
+        return Reduction(self.layout, norms, is_first=is_first)
 
     def begin_capture(self, reduction: Reduction | None) -> None:
         """The tensors are about to be computed. Pass the reduction only if nobody reads their local values."""

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from paceline.comm.communicator import Channel, Communicator
@@ -17,10 +16,11 @@ from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import Compression, GradientSlice, find_embeddings
 from paceline.exchange.factors import Factors
 from paceline.exchange.servers import Servers
+from paceline.exchange.used_rows import UsedRows
 from paceline.log import Warner
 from paceline.plan.choice import choose_compression
 
-EXCHANGES: tuple[type[Exchange[Any]], ...] = (Factors, Servers, CodedAllReduce, AllReduce)
+EXCHANGES: tuple[type[Exchange[Any]], ...] = (Factors, UsedRows, Servers, CodedAllReduce, AllReduce)
 """Each takes the tensors that it wants, in this order. The last takes all that are left."""
 
 # A first backward may also compile kernels or tune cuDNN, and would promise more time than there is.
@@ -154,17 +154,23 @@ def measure_link(context: Context, control: Channel) -> float:
     topology, device = context.topology, context.comm.device
     exchange = Servers(context) if context.comm.servers else AllReduce(context)
     channels, size_bytes = topology.channel_choices[0], _FIRST_PROBE_BYTES
+
+    def average(part: GradientSlice, group: Any) -> None:
+        exchange.reduce(part, group).gather(group)
+
     while True:
         values = torch.zeros(size_bytes // 4, dtype=torch.float32, device=device)
         pieces = values.chunk(max(2 * channels, size_bytes // topology.slice_bytes))
         began = DeviceEvent(device)
-        works = [exchange.start(GradientSlice(p, f"probe{n}"), n % channels, "probe") for n, p in enumerate(pieces)]
+        probes = [partial(average, GradientSlice(piece, f"probe{n}")) for n, piece in enumerate(pieces)]
+        works = [exchange.submit(probe, n % channels, "probe") for n, probe in enumerate(probes)]
         for work in works:
             work.wait()
         # The rank that started last saw the link's true speed.
-        seconds = torch.tensor([began.seconds_until_now()], dtype=torch.float64, device="cpu")
-        control.all_reduce(seconds, dist.ReduceOp.MIN).wait()
+        negated = torch.tensor([-began.seconds_until_now()], dtype=torch.float64, device="cpu")
+        control.maximise(negated).wait()
+        seconds = -float(negated)
         # The first round also waits for late ranks and for connections.
         if size_bytes == _LAST_PROBE_BYTES or (seconds > _ENOUGH_PROBE_SECONDS and size_bytes > _FIRST_PROBE_BYTES):
-            return size_bytes * topology.links.load / float(seconds)
+            return size_bytes * topology.links.load / seconds
         size_bytes *= 2

@@ -1,11 +1,11 @@
 """The exchange for jobs with servers, which own a share of each slice. The workers sum the rest among themselves."""
 
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from paceline.exchange.all_reduce import AllReduce, HierarchicalExchange
-from paceline.exchange.base import Context, Gather
+from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import BucketSlice
 from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import GradientSlice
@@ -33,7 +33,7 @@ class Servers(HierarchicalExchange):
             self.load_state_dict({})
         self._keep_residuals = self.context.compression.keeps_residuals
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Gather:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
         blocks = round(part.blocks * servers_share(leaders.size(), self._count))
         theirs, rest, coding = part.part(range(blocks)), part.part(range(blocks, part.blocks)), part.coding
         shares = divide(blocks, self._count)
@@ -49,10 +49,10 @@ class Servers(HierarchicalExchange):
             add = partial(add, codec=coding.codec.name, residual_scale=float(coding.residual_scale))
         sums = [add(self._prefix + part.key, server, piece) for server, piece in enumerate(pieces) if len(piece)]
         workers = self._exact if coding is None else self._coded
-        gather_the_rest = workers.reduce_across_hosts(rest, leaders) if rest.blocks else lambda: None
+        among_workers = workers.reduce_across_hosts(rest, leaders) if rest.blocks else Reduced(list, lambda _: None)
 
-        def gather() -> None:
-            gather_the_rest()
+        @cache
+        def receive() -> None:
             for future in sums:
                 future.result()
             if coding is None:
@@ -60,7 +60,18 @@ class Servers(HierarchicalExchange):
             else:
                 coding.decode(payload.to(theirs.values.device), theirs)
 
-        return gather
+        def own() -> list[range]:
+            """A server sends its sum to every worker, so the workers divide those values among themselves."""
+            receive()
+            offset = len(theirs.values)
+            shifted = [range(offset + span.start, offset + span.stop) for span in among_workers.own()]
+            return [*Reduced.everywhere(offset, leaders).own(), *shifted]
+
+        def gather(later: Any) -> None:
+            among_workers.gather(later)
+            receive()
+
+        return Reduced(own, gather)
 
     def state_dict(self) -> dict[str, Any]:
         if not self._count or not self.context.compression.keeps_residuals:

@@ -90,6 +90,12 @@ def link_load(hosts: int, servers: int) -> float:
     return share + (1 - share) * 2 * (hosts - 1) / hosts
 
 
+def gather_share(hosts: int, servers: int) -> float:
+    """The fraction of those bytes that can wait until every sum is known. A server's answer cannot."""
+    load = link_load(hosts, servers)
+    return (load - servers_share(hosts, servers)) / 2 / load if load else 0.0
+
+
 def divide(count: int, owners: int) -> list[range]:
     """Even runs that cover `count` things in order. Some are empty if there are too few."""
     return [range(start, stop) for start, stop in pairwise(count * owner // owners for owner in range(owners + 1))]

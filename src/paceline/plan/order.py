@@ -4,6 +4,7 @@ import heapq
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Sequence
+from enum import Flag
 from statistics import median
 from typing import NamedTuple
 
@@ -20,9 +21,16 @@ _MAX_GAIN_PER_STEP = 1.01
 _MAX_BANDWIDTH_OVERESTIMATE = 2
 
 
+class Phase(Flag):
+    REDUCE = 1
+    GATHER = 2
+    BOTH = 3
+
+
 class Send(NamedTuple):
     slice: int
     channel: int
+    phase: Phase = Phase.BOTH
 
 
 class Plan(NamedTuple):
@@ -32,9 +40,15 @@ class Plan(NamedTuple):
 
 
 def plan_sends(
-    ready_seconds: Sequence[float], wire_seconds: Sequence[float], channels: int, open_channels: int
+    ready_seconds: Sequence[float],
+    wire_seconds: Sequence[float],
+    channels: int,
+    open_channels: int,
+    gather_share: float = 0.0,
 ) -> Plan:
     """Simulate a link that always takes the ready slice with the lowest index, which forward needs soonest.
+
+    With a `gather_share`, that share of each slice's time is a gather phase, which goes only when no reduce is ready.
 
     Slices are spread over `channels` channels at a time. The first layers' gradients are ready last and needed first,
     so they go on unused ones of the `open_channels`, where they do not queue behind earlier slices.
@@ -42,27 +56,39 @@ def plan_sends(
     last_ready_seconds = max(ready_seconds, default=0.0)
     moves_seconds = [share * last_ready_seconds for share in _MOVES[open_channels // channels]]
     coming = sorted(range(len(ready_seconds)), key=lambda index: ready_seconds[index], reverse=True)
-    ready: list[int] = []
+    ready: list[tuple[bool, int]] = []  # whether only the gather is left, and the slice
     carried_seconds = [0.0] * channels
-    sends = []
+    sends: list[Send] = []
     now, moves = 0.0, 0
     while coming or ready:
         if not ready:
             now = max(now, ready_seconds[coming[-1]])
         while coming and ready_seconds[coming[-1]] <= now:
-            heapq.heappush(ready, coming.pop())
-        index = heapq.heappop(ready)
+            heapq.heappush(ready, (False, coming.pop()))
+        gathers, index = heapq.heappop(ready)
         moves = max(moves, bisect(moves_seconds, ready_seconds[index]))
-        emptiest = carried_seconds.index(min(carried_seconds))
-        sends.append(Send(index, moves * channels + emptiest))
-        carried_seconds[emptiest] += wire_seconds[index]
-        now += wire_seconds[index]
+        channel = moves * channels + carried_seconds.index(min(carried_seconds))
+        if not gather_share:
+            sends.append(Send(index, channel))
+        elif not gathers:
+            sends.append(Send(index, channel, Phase.REDUCE))
+            heapq.heappush(ready, (True, index))
+        elif sends[-1].slice == index:
+            sends[-1] = sends[-1]._replace(phase=Phase.BOTH)
+        else:
+            sends.append(Send(index, channel, Phase.GATHER))
+        seconds = wire_seconds[index] * (gather_share if gathers else 1 - gather_share)
+        carried_seconds[sends[-1].channel % channels] += seconds
+        now += seconds
     return Plan(sends, channels, now - last_ready_seconds)
 
 
-def backward_order(slice_count: int, channels: int) -> Plan:
+def backward_order(slice_count: int, channels: int, *, gathers_last: bool = False) -> Plan:
     """The order to use before anything has been measured: last layers first, as backward yields them."""
-    sends = [Send(index, index % channels) for index in reversed(range(slice_count))]
+    phase = Phase.REDUCE if gathers_last else Phase.BOTH
+    sends = [Send(index, index % channels, phase) for index in reversed(range(slice_count))]
+    if gathers_last:
+        sends += [Send(index, index % channels, Phase.GATHER) for index in range(slice_count)]
     return Plan(sends, channels, float("inf"))
 
 
@@ -96,14 +122,14 @@ class Tuner:
         if not 1 / _CHANGED_LINK < self._seconds_per_byte / self._trials[self._best_channels()] < _CHANGED_LINK:
             self._trials, self._untried = {}, deque(self._channel_choices)
 
-    def next_plan(self) -> Plan:
+    def next_plan(self, gather_share: float = 0.0) -> Plan:
         # A trial holds no slice back, so that the link is as full as backward can make it.
         if self._untried or not self._recent:
             channels = self._untried.popleft() if self._untried else self._best_channels()
-            return backward_order(len(self._sizes_bytes), channels)
+            return backward_order(len(self._sizes_bytes), channels, gathers_last=gather_share > 0)
         ready_seconds = [median(times) for times in zip(*(r.ready_seconds for r in self._recent), strict=True)]
         wire_seconds = [size * self._seconds_per_byte for size in self._sizes_bytes]
-        return plan_sends(ready_seconds, wire_seconds, self._best_channels(), open_channels=max(self._channel_choices))
+        return plan_sends(ready_seconds, wire_seconds, self._best_channels(), max(self._channel_choices), gather_share)
 
     def _best_channels(self) -> int:
         if not self._trials:

@@ -230,7 +230,8 @@ class StoreUpdater(Updater):
             if name not in self._in_flight:
                 self._send(name, parameter)
             parameter.grad = None
-        safe = set(self._safety.choose_safe(dict.fromkeys(range(len(self._names)), ()), explain=True))
+        chosen = self._safety.choose_safe(dict.fromkeys(range(len(self._names)), ()), explain=True)
+        safe = {index for index in chosen if len(self._safety.names_of(index)) == 1}
         for index, (name, parameter) in enumerate(self._parameters.items()):
             if index in safe:
                 guard.guard(parameter, partial(self._receive, name))
