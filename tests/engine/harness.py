@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import paceline
 from paceline import _torch
+from paceline._torch import checks
 from paceline.comm import communicator
 from paceline.comm.communicator import Channel
 from paceline.comm.executor import Work
@@ -149,7 +150,7 @@ def count_updates(patches):
         every.append(sum(p.grad is not None for group in groups for p in group["params"]))
         step(optimizer, groups, state)
 
-    _torch.support()  # Its self-check takes a step too.
+    checks.support()  # Its self-check takes a step too.
     patches.enter_context(mock.patch.object(partial_step, "apply", counted_apply))
     patches.enter_context(mock.patch.object(_torch, "step_without_hooks", counted_step))
     return deferred, every

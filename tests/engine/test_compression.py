@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import paceline
-from paceline import _torch
+from paceline._torch import patches
 from paceline.codecs.codec import CODECS
 from paceline.comm import communicator
 from paceline.engine import exchange_state, load_exchange_state
@@ -187,7 +187,7 @@ def fail_a_scaled_backward():
     inputs.register_hook(fail)
     with pytest.raises(MemoryError):
         torch.amp.GradScaler("cpu").scale(inputs.sum()).backward()
-    return _torch.current_loss_scale()
+    return patches.current_loss_scale()
 
 
 def test_a_backward_that_fails_leaves_no_loss_scale_behind():

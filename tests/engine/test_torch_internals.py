@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import paceline
 from paceline import _torch
+from paceline._torch import checks, patches
 from paceline.engine import guard
 from tests.engine.harness import WIDTH, check, make_mlp, make_sgd
 from tests.engine.test_equivalence import train_convolutions
@@ -21,7 +22,7 @@ from tests.support.ranks import on_ranks, outcomes_on_ranks
 
 def check_under_awkward_modes():
     with guard.bypassed(), torch.inference_mode(), torch.autocast("cpu"):
-        return _torch.support()
+        return checks.support()
 
 
 def test_this_torch_meets_every_assumption():
@@ -71,7 +72,7 @@ def test_a_torch_without_hooks_in_backward_is_refused():
 def look_at_torch():
     callbacks = list(torch._dynamo.callback_handler.start_callbacks)
     wrapper = DistributedDataParallel
-    stock_calls = [getattr(*place) for place in _torch._find_stock_calls().values()]
+    stock_calls = [getattr(*place) for place in patches.find_stock_calls().values()]
     methods = (
         torch.amp.GradScaler.scale,
         torch.nn.Module._save_to_state_dict,
@@ -107,5 +108,5 @@ def test_no_other_module_reaches_into_torch():
         for node in ast.walk(ast.parse(path.read_text())):
             is_private = isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[-1] != "_"
             if is_private and ast.unparse(node).split(".")[0] in ("torch", "dist", "nn"):
-                found.add(path.name)
-    assert found == {"_torch.py"}
+                found.add(path.parent.name)
+    assert found == {"_torch"}

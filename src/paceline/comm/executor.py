@@ -11,7 +11,9 @@ from queue import SimpleQueue
 
 import torch
 
-from paceline import _torch, telemetry
+from paceline import telemetry
+from paceline._torch import patches
+from paceline._torch.patches import Patches
 from paceline.runtime import process
 
 _SECONDS_TO_DRAIN_AFTER_A_CRASH = 2.0
@@ -80,7 +82,7 @@ class Work:
             raise error
         if (home := self.submitted.stream) is not None:
             # Only the first use of a tensor waits, so every stream that may read the result later must wait now.
-            programs = (stream for stream in _torch.cuda_streams - _executor_streams if stream.device == home.device)
+            programs = (stream for stream in patches.cuda_streams - _executor_streams if stream.device == home.device)
             for stream in {home, torch.cuda.current_stream(home.device), *programs}:
                 self.ended.precede(stream)
 
@@ -103,7 +105,7 @@ class SerialExecutor:
         self._device = device
         self._stream = None
         if device.type == "cuda":
-            self._patches = _torch.Patches.shared()
+            self._patches = Patches.shared()
             self._patches.track_cuda_streams()
             self._stream = torch.cuda.Stream(device, priority=-1)
             _executor_streams.add(self._stream)

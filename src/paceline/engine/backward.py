@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from paceline import _torch, telemetry
+from paceline import telemetry
+from paceline._torch import checks, patches
 from paceline.comm.communicator import Communicator
 from paceline.comm.executor import DeviceEvent
 from paceline.engine import guard
@@ -149,7 +150,7 @@ class GradientSync:
         for listener in self.listeners:
             listener.backward_began(step)
         if synchronised:
-            step.loss_scale, step.call_site = _torch.current_loss_scale(), find_call_site()
+            step.loss_scale, step.call_site = patches.current_loss_scale(), find_call_site()
             self._learn_from_last_step()
             self.consistency.begin_backward()
             self._comm.watchdog.begin_step()
@@ -157,7 +158,7 @@ class GradientSync:
             if self._reducer.layout is not None:
                 self._begin_reduction(step, self._reducer.layout.priorities)
         if synchronised and not self._sends_late:
-            nobody_reads = _torch.support().guards and not any(
+            nobody_reads = checks.support().guards and not any(
                 listener.needs_local_gradients for listener in self.listeners
             )
             self._reducer.begin_capture(step.gradients.reduction if step.gradients and nobody_reads else None)
@@ -237,7 +238,7 @@ class GradientSync:
         if gradients is None:  # This backward only observes the order, and whether hooks read earlier gradients.
             step.ready[arrivals[-1]] = DeviceEvent(self._comm.device)
             gradient = self.parameters[arrivals[-1]].grad
-            if not self._sends_late and gradient is not None and _torch.support().guards:
+            if not self._sends_late and gradient is not None and checks.support().guards:
                 guard.guard(gradient, partial(self._send_late, _READ_IN_BACKWARD))
         elif not self._sends_late:
             for index in filter(gradients.note_arrival, arrivals):

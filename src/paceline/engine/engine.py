@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import _torch, telemetry
+from paceline._torch.patches import Patches
 from paceline.comm.communicator import Communicator
 from paceline.engine import partial_step
 from paceline.engine.averaging import MovingAverages
@@ -42,7 +43,7 @@ class Engine:
 
     def __init__(self, members: Members, options: Options, on_step: Callable[[], None]) -> None:
         self.model, self.optimizer = members.model, members.optimizer
-        self.patches = _torch.Patches.shared()
+        self.patches = Patches.shared()
         self._options, self._on_step = options, on_step
         self._updates_independently = partial_step.updates_independently(self.optimizer)
         self._synchronising = True

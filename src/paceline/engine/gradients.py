@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline import _torch
+from paceline._torch import checks
 from paceline.comm.executor import Work
 from paceline.engine import guard
 from paceline.engine.metadata import NO_GRADIENT, StepMetadata
@@ -30,7 +30,7 @@ class PendingGradients:
         self._parameters = parameters
         self._missing = [len(bucket.members) for bucket in self.layout.buckets]
         self._local: dict[int, Tensor] = {}  # where autograd had put each gradient
-        self._can_guard = _torch.support().guards
+        self._can_guard = checks.support().guards
         self._aliased: set[int] = set()
         if self._can_guard:
             self._leave_kept_gradients_alone()

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from paceline import _torch
+from paceline._torch import checks, patches
 
 OnTouch = Callable[[], None]
 Operation = Callable[[list[Tensor]], object]
@@ -207,7 +208,7 @@ def find_unguardable(tensors: Sequence[Tensor], own_aliases: Sequence[Tensor] = 
 
 def _is_reachable_outside_torch(storage: torch.UntypedStorage) -> bool:
     """Through an address, or from another process. Torch calls all GPU memory shared."""
-    return storage in _torch.addressed_storages or (storage.device.type == "cpu" and storage.is_shared())
+    return storage in patches.addressed_storages or (storage.device.type == "cpu" and storage.is_shared())
 
 
 def _are_disjoint(tensors: Iterable[Tensor]) -> bool:
@@ -229,5 +230,5 @@ def can_be_guarded(tensor: Tensor) -> bool:
         return True
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     # Compiled code checks a tensor's class, and accepts the guard's only on a parameter.
-    compiler_accepts = type(tensor) is torch.nn.Parameter and _torch.support().compiled_guards
-    return is_plain and (compiler_accepts or not _torch.is_compiled(tensor)) and _torch.support().guards
+    compiler_accepts = type(tensor) is torch.nn.Parameter and checks.support().compiled_guards
+    return is_plain and (compiler_accepts or not _torch.is_compiled(tensor)) and checks.support().guards

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from paceline import _torch
+from paceline._torch import checks
 from paceline.engine import guard
 
 Settings = dict[str, Any]
@@ -32,7 +33,7 @@ class Update(NamedTuple):
 def updates_independently(optimizer: optim.Optimizer) -> bool:
     """Whether the optimizer may be run on one bucket's parameters at a time."""
     is_known = type(optimizer) in _INDEPENDENT and not _torch.has_own_step(optimizer)
-    return is_known and not optimizer.defaults.get("differentiable") and _torch.support().partial_steps
+    return is_known and not optimizer.defaults.get("differentiable") and checks.support().partial_steps
 
 
 def depends_on_autocast(optimizer: optim.Optimizer, device: torch.device) -> bool:

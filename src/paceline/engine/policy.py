@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline import _torch
+from paceline._torch import checks
 from paceline.engine import guard, partial_step
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.overlap_warnings import OverlapWarnings
@@ -98,7 +98,7 @@ class UpdatePolicy:
         return {index: updates[index] for index in self._safety.choose_safe(states, explain=explain)}
 
     def _allows_overlap(self) -> bool:
-        support = _torch.support()
+        support = checks.support()
         if support.partial_steps and not self.updates_independently:
             self._warnings.warn_once(
                 f"{type(self._optimizer).__name__} is not known to update each parameter by itself, so step() waits "

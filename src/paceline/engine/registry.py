@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from paceline import _torch
+from paceline._torch import checks, patches
+from paceline._torch.patches import Patches
 from paceline.comm import executor, watchdog
 from paceline.engine import averaging, clipping, guard
 from paceline.engine.engine import Engine, Options
@@ -32,8 +34,8 @@ def replace(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
     """Make an engine, in place of any that has the same weights. Two would average them twice, in the same memory."""
     if _engines:
         gc.collect()  # so that all ranks agree on which engines are still in use
-    _torch.track_addresses()
-    _torch.support()
+    patches.track_addresses()
+    checks.support()
     members = Members(model, optimizer)
     members.find_device()  # It refuses a model that cannot be trained, before anything is changed.
     superseded = [engine for engine in _engines.values() if _overlaps(engine, members)]
@@ -53,9 +55,9 @@ def replace(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
     engine = Engine(Members(model, optimizer, claimed), options, _prepare_compiler)
     _engines[max(_engines, default=0) + 1] = engine
     engine.patches.call_before_ddp_forward(_on_ddp_forward)
-    if _torch.support().guards:
+    if checks.support().guards:
         engine.patches.track_state_dicts()
-    if _torch.support().stock_calls:
+    if checks.support().stock_calls:
         engine.patches.replace_stock_calls(
             total_norm=_given(_known_norms, clipping.get_total_norm),
             clip_by_norm=_given(_known_norms, clipping.clip_grads_with_norm),
@@ -131,16 +133,16 @@ def _given(find: Callable[[], object], function: Callable[..., Any]) -> Callable
 
 
 def _prepare_compiler() -> None:
-    if not _torch.support().guards:
+    if not checks.support().guards:
         return
     has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
     # A graph waits for all of its weights as it is entered, and yields all of their gradients at its end.
     largest_bytes = max((engine.members.trainable_bytes for engine in _engines.values()), default=0)
     graph_bytes = min(max(largest_bytes // _GRAPHS_IN_A_MODEL, _LEAST_GRAPH_BYTES), _MOST_GRAPH_BYTES)
-    patches = _torch.Patches.shared()
-    patches.prepare_compiler(_before_compiling, graph_bytes=graph_bytes if has_peers else None)
-    if _torch.support().compiled_guards:
-        patches.let_compiler_accept_guards()
+    shared = Patches.shared()
+    shared.prepare_compiler(_before_compiling, graph_bytes=graph_bytes if has_peers else None)
+    if checks.support().compiled_guards:
+        shared.let_compiler_accept_guards()
 
 
 @torch.compiler.disable  # Otherwise Dynamo would compile it, and deadlock in calling it for that.

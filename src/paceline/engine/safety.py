@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from paceline import _torch
+from paceline._torch import checks, patches
 from paceline.engine import guard
 from paceline.engine.overlap_warnings import OverlapWarnings, reader_outside_forward
 from paceline.errors import PacelineError
@@ -53,7 +54,7 @@ class DeferralSafety:
             if guard.can_be_guarded(parameter):
                 if index not in self._verified and index not in self._hidden and parameter.requires_grad:
                     guard.guard(parameter, partial(_verify_if_in_forward, self._verified, index, self._warnings))
-            elif parameter.requires_grad and _torch.support().guards and not _torch.is_compiled(parameter):
+            elif parameter.requires_grad and checks.support().guards and not _torch.is_compiled(parameter):
                 self._warnings.warn_once(
                     f"{self._names[index]} is a tensor subclass, so step() waits to update it, as under DDP.",
                     topic="subclass",
@@ -79,7 +80,7 @@ class DeferralSafety:
         """A loop may keep its last checkpoint. Those aliases of the weights can be guarded, since they are known."""
         by_storage = defaultdict(list)
         with guard.bypassed():
-            for alias in filter(guard.can_be_guarded, list(_torch.state_dict_tensors)):
+            for alias in filter(guard.can_be_guarded, list(patches.state_dict_tensors)):
                 if not _torch.count_cpp_references(alias):
                     by_storage[alias.untyped_storage()].append(alias)
             return {

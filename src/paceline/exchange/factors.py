@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline import _torch
+from paceline._torch import checks
 from paceline.comm.communicator import Collective
 from paceline.comm.executor import Work
 from paceline.exchange.base import Context, Exchange, Reduced
@@ -154,7 +155,7 @@ class Factors(Exchange[FactoredGradient]):
         context, captures = self.context, dict[int, LinearCapture]()
         # Between the GPUs of one host, NCCL sends a gradient sooner than factors could be copied out.
         within_one_host = len(context.comm.hosts) == 1 and context.comm.uses_nccl
-        if not context.options.factors or within_one_host or not _torch.support().factors:
+        if not context.options.factors or within_one_host or not checks.support().factors:
             return {}
         indices = {id(tensor): index for index, tensor in enumerate(context.tensors)}
         for layer in filter(_is_plain_linear, context.modules):

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from paceline import _torch, log
+from paceline._torch import patches
 from paceline.errors import InputError
 from paceline.runtime import sitehook
 from paceline.runtime.ranks import RankInfo, current_rank_info, stated_local_rank
@@ -144,7 +145,7 @@ def init(device: torch.device | str | None = None) -> Job:
     if _joined is not None and dist.is_initialized() and _joined[0]() is dist.group.WORLD:
         return _joined[1]
     sitehook.install()  # In case a wrapper script replaced the PYTHONPATH that carries it.
-    _torch.track_addresses()  # A script may take an address before it calls parallelize.
+    patches.track_addresses()  # A script may take an address before it calls parallelize.
     if device is None:
         device = getattr(dist.group.WORLD, "bound_device_id", None) or ("cuda" if has_gpu() else "cpu")
     device = torch.device(device)
