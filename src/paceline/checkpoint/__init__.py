@@ -21,12 +21,13 @@ from torch.utils.data import DataLoader
 from paceline import engine, log
 from paceline.checkpoint.copies import CheckpointGroup, Copies
 from paceline.checkpoint.folder import Folder, read
+from paceline.checkpoint.sharing import share
 from paceline.checkpoint.snapshot import Snapshot
 from paceline.errors import InputError
 from paceline.runtime import job, sitehook
 from paceline.runtime.process import at_exit, fail_exit, uncaught_exception
 
-__all__ = ["Checkpoints", "read"]
+__all__ = ["Checkpoints", "read", "share"]
 
 _WARN_AFTER_SECONDS = 60.0
 _EXIT_PRIORITY = -20  # A failure ends the process at once, so the engine and the store must have finished.
