@@ -1,7 +1,7 @@
 """Times DDP and paceline in alternating stretches within the same processes, so that both see the same noise.
 
-    paceline launch --launcher local -n 2 python benchtimestamps/side_by_side.py --model resnet18 --compile
-    paceline launch --launcher local -n 2 python benchtimestamps/side_by_side.py --model vgg16 --trace vgg16.json
+    paceline launch --launcher local -n 2 python benchmarks/side_by_side.py --model resnet18 --compile
+    paceline launch --launcher local -n 2 python benchmarks/side_by_side.py --model vgg16 --trace vgg16.json
 
 The model really computes. The trace opens in Perfetto.
 """

@@ -126,6 +126,8 @@ class Model(_Table):
     network: str | None = None
     batch: int = Field(32, ge=1, le=65_536)
     size: int = Field(224, ge=1, le=4096)
+    optimizer: Annotated[Literal["sgd", "adamw"], BeforeValidator(_lower)] = "sgd"
+    max_grad_norm: float | None = Field(None, gt=0)
     replay_ms: float | None = Field(None, gt=0, le=600_000)
     accuracy_steps: int = Field(0, ge=0, le=1_000_000)
     command: _Arguments = []

@@ -25,7 +25,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -47,6 +47,7 @@ _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 _FORWARD_SHARE = 1 / 3  # Backward takes twice the FLOPs of forward.
 
 _TIMING_LR, _ACCURACY_LR = 1e-4, 0.02  # The first is small enough to avoid NaN, which changes the speed.
+_ADAMW_LR_SHARE = 1 / 20
 _POWERSGD_RANK = 4
 _ONE_BUCKET_MB = 2**20
 
@@ -201,14 +202,14 @@ def measure_steps(bench_model: BenchModel, engine: Engine, warmup: int, steps: i
             loss.item()
             timestamps.append(time.perf_counter())
         if step < warmup + steps:
-            _update(optimizer, loss)
+            _update(bench_model.model, optimizer, loss)
     metrics = {
         "step_seconds": (timestamps[1] - timestamps[0]) / steps,
         "memory_bytes": _peak_memory(device) - bytes_before,
     }
     if engine.library != SOLO:
         sent_before = _settled_sent_bytes()
-        _update(optimizer, loss)
+        _update(bench_model.model, optimizer, loss)
         metrics["sent_bytes"] = _settled_sent_bytes() - sent_before
     return metrics
 
@@ -218,21 +219,25 @@ def measure_accuracy(bench_model: BenchModel, engine: Engine, steps: int) -> flo
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
         images, labels = bench_model.batch(step)
-        _update(optimizer, nn.functional.cross_entropy(network(images), labels))
+        _update(bench_model.model, optimizer, nn.functional.cross_entropy(network(images), labels))
         schedule.step()
     return bench_model.accuracy(network)
 
 
-def _update(optimizer: Optimizer, loss: Tensor) -> None:
+def _update(model: Model, optimizer: Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
+    if model.max_grad_norm is not None:
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], model.max_grad_norm)
     optimizer.step()
     telemetry.show_life()
 
 
 def _distribute(engine: Engine, bench_model: BenchModel, learning_rate: float) -> tuple[nn.Module, Optimizer]:
     network = bench_model.build()
-    optimizer = SGD(network.parameters(), learning_rate, momentum=0.9)
+    optimizer: Optimizer = SGD(network.parameters(), learning_rate, momentum=0.9)
+    if bench_model.model.optimizer == "adamw":
+        optimizer = AdamW(network.parameters(), learning_rate * _ADAMW_LR_SHARE, fused=True)
     if engine.library == "paceline":
         options: dict[str, Any] = dict.fromkeys(engine.options, True)
         return paceline.parallelize(network, optimizer, compression=engine.compression, **options)
