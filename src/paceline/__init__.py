@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paceline import checkpoint, data, errors, kvstore, schedules, telemetry
     from paceline.checkpoint import Checkpoints
-    from paceline.engine import parallelize, synchronize
+    from paceline.ddp import DistributedDataParallel, replace_ddp
+    from paceline.engine import declare_independent, parallelize, synchronize
     from paceline.runtime.job import init
 
 __version__ = "0.1.0"
 __all__ = [
     "Checkpoints",
+    "DistributedDataParallel",
     "checkpoint",
     "data",
+    "declare_independent",
     "errors",
     "init",
     "kvstore",
     "parallelize",
+    "replace_ddp",
     "schedules",
     "synchronize",
     "telemetry",
@@ -25,8 +29,11 @@ __all__ = [
 
 _HOMES = {
     "Checkpoints": "paceline.checkpoint",
+    "DistributedDataParallel": "paceline.ddp",
+    "declare_independent": "paceline.engine",
     "init": "paceline.runtime.job",
     "parallelize": "paceline.engine",
+    "replace_ddp": "paceline.ddp",
     "synchronize": "paceline.engine",
 }
 

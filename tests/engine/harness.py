@@ -62,18 +62,25 @@ class Run:
             assert paceline.parallelize(model, optimizer, **self.options) == (model, optimizer)
             self.no_sync = optimizer.no_sync
             return model
-        if limit := self.options.get("max_grad_norm"):
+        if self.engine != "wrapper" and (limit := self.options.get("max_grad_norm")):
             optimizer.register_step_pre_hook(lambda *_: _clip(optimizer, limit))
         if self.engine == "oracle":
             oracle.start(model)
             self.no_sync = partial(mock.patch.object, oracle, "after_backward")
             return model
-        wrapped = DistributedDataParallel(model, find_unused_parameters=unused)
+        return self.wrap(model, find_unused_parameters=unused)
+
+    def wrap(self, model, **arguments):
+        """In torch's DDP, or in paceline's."""
+        if self.engine == "wrapper":
+            wrapped = paceline.DistributedDataParallel(model, **arguments, **self.options)
+        else:
+            wrapped = DistributedDataParallel(model, **arguments)
         self.no_sync = wrapped.no_sync
         return wrapped
 
     def start(self, model=None, make_optimizer=make_sgd, unused=False):
-        model = (model or make_mlp()).to(self.device)
+        model = (make_mlp() if model is None else model).to(self.device)
         optimizer = make_optimizer(model)
         return model, optimizer, self.parallelize(model, optimizer, unused)
 
@@ -148,7 +155,7 @@ def count_updates(patches):
 
     def counted_step(optimizer, groups, state):
         every.append(sum(p.grad is not None for group in groups for p in group["params"]))
-        step(optimizer, groups, state)
+        return step(optimizer, groups, state)
 
     checks.support()  # Its self-check takes a step too.
     patches.enter_context(mock.patch.object(partial_step, "apply", counted_apply))
@@ -176,7 +183,7 @@ def train(engine, loop, args=(), options=None, held=True):
         patches.callback(logging.getLogger("paceline").removeHandler, handler)
         if held:
             hold_slices_back(patches)
-        deferred, every = count_updates(patches) if engine == "paceline" else ([], [])
+        deferred, every = count_updates(patches) if engine in ("paceline", "wrapper") else ([], [])
         loop(run, *args)
         weights = [p.detach().cpu().clone() for model, _ in run.models for p in model.parameters()]
         for _, optimizer in run.models:
@@ -187,10 +194,10 @@ def train(engine, loop, args=(), options=None, held=True):
     return Result(seen, weights, notes, sum(deferred) / max(1, sum(every)))
 
 
-def _train_both(prepare, reference, loop, args, options, held):
+def _train_both(prepare, reference, engine, loop, args, options, held):
     if prepare:
         prepare()
-    return train(reference, loop, args, options, held=False), train("paceline", loop, args, options, held)
+    return train(reference, loop, args, options, held=False), train(engine, loop, args, options, held)
 
 
 def assert_same(found, expected, **tolerance):
@@ -201,15 +208,26 @@ def assert_same(found, expected, **tolerance):
 
 
 def check(
-    loop, *args, world_size=2, overlaps=True, note=None, reference="ddp", held=True, job=None, prepare=None, **options
+    loop,
+    *args,
+    world_size=2,
+    overlaps=True,
+    note=None,
+    reference="ddp",
+    engine="paceline",
+    held=True,
+    job=None,
+    prepare=None,
+    **options,
 ):
     """Every rank sees what it would see under the reference, and the replicas end equal to the last bit.
 
+    `engine` is "paceline" for `parallelize`, or "wrapper" for paceline's DistributedDataParallel.
     `prepare` runs first on each rank, and `job` holds arguments of `on_ranks`.
     `overlaps` says how many updates must have run outside `step()`: most of them (True), "some", none (False), or any
     number (None). `note` is part of the one warning that the user gets.
     """
-    results = on_ranks(world_size, _train_both, prepare, reference, loop, args, options, held, **job or {})
+    results = on_ranks(world_size, _train_both, prepare, reference, engine, loop, args, options, held, **job or {})
     first = results[0][1]
     for expected, found in results:
         assert_same(found, expected)

@@ -27,10 +27,11 @@ def train_compiled(run, what):
 
     first, second, third = make_layers()
     model = nn.Sequential(first, nn.BatchNorm1d(WIDTH), nn.Sequential(second, nn.Tanh()), third)
+    model = Residual(model)  # Around DDP, torch compiles nothing of a model that has only its own classes.
     if what == "before parallelize":
         model = torch.compile(model, backend=backend)
     elif what == "one layer":
-        model[2] = torch.compile(model[2], backend=backend)
+        model.inner[2] = torch.compile(model.inner[2], backend=backend)
     _, optimizer, net = run.start(model)
     for step in range(STEPS + 1):
         if (what, step) in [("after parallelize", 0), ("with inductor", 0), ("in mid-run", 3)]:
@@ -46,6 +47,11 @@ def train_compiled(run, what):
 @pytest.mark.parametrize("what", ["before parallelize", "after parallelize", "one layer", "in mid-run"])
 def test_compiled_once_with_ddps_numbers(what):
     check(train_compiled, what)
+
+
+@pytest.mark.parametrize("what", ["before parallelize", "after parallelize"])
+def test_compiled_inside_or_around_the_wrapper(what):
+    check(train_compiled, what, engine="wrapper")
 
 
 @pytest.mark.timeout(420)  # With an empty cache, Inductor runs the C++ compiler for minutes on a busy machine.

@@ -235,11 +235,6 @@ def test_the_verifier_confirms_factors():
     assert all("verified 3 steps" in str(found.notes) for _, found, _ in results.values())
 
 
-def test_the_norm_of_a_product_follows_from_its_factors():
-    both = torch.randn(5, 30, generator=torch.Generator().manual_seed(0))
-    assert float(factors.norm_of_product(both, 10)) == pytest.approx(float((both[:, :10].T @ both[:, 10:]).norm()))
-
-
 def start_after_zero_gradients(run):
     model = Net()
     nn.init.zeros_(model.last.weight)

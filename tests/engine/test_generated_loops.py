@@ -114,7 +114,7 @@ steps = st.fixed_dictionaries(
 
 def run_generated(run, kinds, checkpointed, optimizer_name, program):
     model = Generated(kinds, checkpointed)
-    _, optimizer, net = run.start(model, lambda model: OPTIMIZERS[optimizer_name](model.parameters()))
+    _, optimizer, net = run.start(model, lambda model: OPTIMIZERS[optimizer_name](model.parameters()), unused=True)
     kept, run.average = [], optim.swa_utils.AveragedModel(model)
     for _ in range(2):
         run.step(net, optimizer, [0, 1, 2, 3])
@@ -133,20 +133,34 @@ def run_generated(run, kinds, checkpointed, optimizer_name, program):
     run.see(*kept, *model.buffers(), *run.average.parameters())
 
 
-@settings(
+search = settings(
     max_examples=int(os.environ.get("PACELINE_TEST_EXAMPLES", 25)),
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(
+any_loop = given(
     kinds=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=4),
     checkpointed=st.booleans(),
     optimizer_name=st.sampled_from(list(OPTIMIZERS)),
     program=st.lists(steps, min_size=3, max_size=7),
     max_grad_norm=st.sampled_from([None, None, 0.5, 1e3]),
 )
+
+
+@search
+@any_loop
 def test_any_loop_sees_the_oracles_numbers(kinds, checkpointed, optimizer_name, program, max_grad_norm):
     arguments = (kinds, checkpointed, optimizer_name, program)
     check(run_generated, *arguments, reference="oracle", overlaps=None, note=..., max_grad_norm=max_grad_norm)
+
+
+@search
+@any_loop
+def test_any_loop_sees_ddps_numbers_through_the_wrapper(kinds, checkpointed, optimizer_name, program, max_grad_norm):
+    for step in program:
+        for moment in ("before step", "after step"):  # Torch's DDP does not follow freezing.
+            step[moment] = [(action, target) for action, target in step[moment] if action != "freeze"]
+    arguments = (kinds, checkpointed, optimizer_name, program)
+    check(run_generated, *arguments, engine="wrapper", overlaps=None, note=..., max_grad_norm=max_grad_norm)

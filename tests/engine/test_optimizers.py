@@ -1,6 +1,8 @@
 """Whatever a loop does with its optimizer, it sees what it would see under DDP."""
 
 import copy
+import importlib
+import pickle
 import warnings
 
 import pytest
@@ -8,7 +10,11 @@ import torch
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.engine.harness import STEPS, WIDTH, check, make_mlp, make_sgd
+import paceline
+from paceline.engine.optimizers import KNOWN
+from paceline.errors import InputError
+from tests.engine.harness import MOST, STEPS, WIDTH, assert_same, check, make_mlp, make_sgd, train
+from tests.support.ranks import on_ranks
 
 SETTINGS = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01},
@@ -102,6 +108,84 @@ def test_timms_lamb_which_looks_at_all_gradients_at_once():
 @pytest.mark.slow
 def test_timms_model_optimizer_scheduler_and_ema():
     check(use_timm, "adamw", overlaps=False, note="model_ema.py")
+
+
+def use_outside_optimizer(run, package, name):
+    kind = getattr(importlib.import_module(package), name)
+    settings = {} if name == "Adafactor" else {"lr": 0.01, "weight_decay": 0.01}
+    settings |= {"momentum": 0.9} if name in ("Lars", "SGDW") else {}
+    model, optimizer, net = run.start(make_optimizer=lambda model: kind(model.parameters(), **settings))
+    for step in range(STEPS + 2):
+        run.step(net, optimizer)
+        if step == 3:
+            run.see(*copy.deepcopy(optimizer.state[model[4].weight]).values())
+    run.see(*(value for group in optimizer.state_dict()["param_groups"] for value in group.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("package", "module"), [("timm", "timm.optim"), ("transformers", "transformers.optimization")])
+def test_the_known_optimizers_of_other_packages_overlap(package, module):
+    for comparisons in on_ranks(2, compare_outside_optimizers, package, module):
+        assert comparisons.keys() == KNOWN[package]
+        for name, (expected, found) in comparisons.items():
+            assert_same(found, expected, msg=lambda text, name=name: f"{name}: {text}")
+            assert found.deferred_share > MOST, name
+
+
+def compare_outside_optimizers(package, module):
+    return {
+        name: [
+            train(engine, use_outside_optimizer, (module, name), held=engine != "ddp") for engine in ("ddp", "wrapper")
+        ]
+        for name in sorted(KNOWN[package])
+    }
+
+
+class Assigning(optim.Optimizer):
+    """It counts in Python numbers, and assigns new tensors where torch's optimizers write in place."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "count": 0})
+        self.calls = 0
+
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["count"] += 1
+            for parameter in (p for p in group["params"] if p.requires_grad and p.grad is not None):
+                state = self.state[parameter]
+                state["count"] = state.get("count", 0) + 1
+                state["sum"] = state.get("sum", 0) + parameter.grad
+                parameter.data = parameter.data - group["lr"] * state["sum"] / (
+                    self.calls + group["count"] + state["count"]
+                )
+
+
+def use_a_declared_optimizer(run, how):
+    paceline.declare_independent(Assigning)
+    model, optimizer, net = run.start(make_optimizer=lambda model: Assigning(model.parameters()))
+    for step in range(STEPS + 2):
+        run.step(net, optimizer)
+        if step == 1:
+            held = optimizer.state if how == "hold all" else optimizer.state[model[0].bias]
+        elif step == 4 and how == "pickle":
+            run.see(*(state["count"] for state in pickle.loads(pickle.dumps(optimizer.state)).values()))
+        elif step == 4 and how == "load":
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        elif step > 1 and how != "load":
+            run.see(*(held[model[0].bias] if how == "hold all" else held).values())
+    run.see(optimizer.calls, optimizer.param_groups[0]["count"])
+
+
+@pytest.mark.parametrize("engine", ["paceline", "wrapper"])
+@pytest.mark.parametrize("how", ["hold one", "hold all", "pickle", "load"])
+def test_a_declared_optimizer_may_count_and_assign(engine, how):
+    check(use_a_declared_optimizer, how, engine=engine, overlaps=None if how == "hold all" else True, note=...)
+
+
+def test_only_an_optimizer_class_can_be_declared():
+    with pytest.raises(InputError, match="takes a subclass"):
+        paceline.declare_independent(make_sgd(make_mlp()))
 
 
 def use_scheduler(run, built_first):

@@ -50,10 +50,12 @@ def test_a_sound_run_is_confirmed_and_unchanged(loop, options):
 
 
 def train_with_a_fault(where):
-    start, apply = AllReduce.start, partial_step.apply
+    reduce, apply = AllReduce.reduce_across_hosts, partial_step.apply
     if where == "averaged gradient":
         fault = mock.patch.object(
-            AllReduce, "start", lambda self, p, *args: start(self, p._replace(values=p.values[:-20]), *args)
+            AllReduce,
+            "reduce_across_hosts",
+            lambda self, p, *args: reduce(self, p._replace(values=p.values[:-20]), *args),
         )
     else:
         fault = mock.patch.object(partial_step, "apply", lambda optimizer, updates: apply(optimizer, updates[1:]))
@@ -70,4 +72,4 @@ def test_a_fault_is_reported_with_its_step_and_parameter(where):
 
 def test_a_value_that_is_no_number_is_refused():
     (failure,) = outcomes_on_ranks(1, train, "paceline", train_plainly, env={"PACELINE_VERIFY": "yes"})
-    assert "PACELINE_VERIFY must be a number of steps, such as 10, but is 'yes'" in failure.message
+    assert "PACELINE_VERIFY must be a number of steps, or 0 for no checks, but is 'yes'" in failure.message

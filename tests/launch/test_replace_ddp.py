@@ -6,18 +6,6 @@ import pytest
 
 from tests.launch.runs import by_rank
 
-# In the place of the engine's function. Like that one, it needs paceline's other modules to be complete.
-STAND_IN = """
-import sys, paceline
-def replace_ddp(**options):
-    import torch
-    from paceline.engine import parallelize
-    from paceline.runtime.job import init
-    torch.nn.parallel.DistributedDataParallel = options
-    print("replaced")
-paceline.replace_ddp = replace_ddp
-assert "torch" not in sys.modules
-"""
 NO_EFFECT = "warning: --replace-ddp had no effect"
 
 
@@ -25,11 +13,18 @@ NO_EFFECT = "warning: --replace-ddp had no effect"
     "first", ["import importlib.util; importlib.util.find_spec('torch')", "from paceline import init, parallelize"]
 )
 def test_the_class_is_replaced_once_and_with_the_options_however_torch_is_imported(user, first):
-    script = f"{STAND_IN}{first}\nfrom torch.nn.parallel import DistributedDataParallel as DDP\nprint(DDP)"
+    script = f"""
+{first}
+from torch.nn.parallel import DistributedDataParallel as DDP
+import paceline, torch
+torch.distributed.init_process_group("gloo")
+print([type(DDP(torch.nn.Linear(1, 1))) is paceline.DistributedDataParallel for _ in range(2)])
+"""
     flags = ["--replace-ddp", "--compression", "Auto", "--update-in-backward"]
     result = user.run("launch", "-n", 1, *flags, "python", "-c", script)
-    options = {"compression": "auto", "update_in_backward": True}
-    assert by_rank(result.stdout) == {0: ["replaced", str(options)]}, result.stderr
+    assert by_rank(result.stdout) == {0: ["[True, True]"]}, result.stderr
+    assert result.stderr.count("engine, with compression='auto', update_in_backward=True.") == 1
+    assert NO_EFFECT not in result.stderr
     assert "1 worker on localhost, with --replace-ddp, logs in" in result.stderr
 
 
@@ -61,3 +56,14 @@ def test_a_python_without_paceline_is_an_error_that_no_script_can_swallow(user, 
     assert (result.returncode, result.stderr.count(message)) == (2, 1), result.stderr
     assert (user.folder / "started").exists() == has_started
     assert NO_EFFECT not in result.stderr
+
+
+def test_a_process_that_only_imports_torch_loads_no_engine_and_no_compiler(user):
+    script = "import sys, torch; print({'paceline.ddp', 'paceline.engine', 'torch._dynamo'} & set(sys.modules))"
+    result = user.run("launch", "-n", 1, "--replace-ddp", "python", "-c", script)
+    assert by_rank(result.stdout) == {0: ["{'paceline.ddp'}"]}, result.stderr
+
+
+def test_a_script_that_calls_replace_ddp_itself_hears_that_it_built_none(user):
+    result = user.run("launch", "-n", 2, "python", "-c", "import paceline; paceline.replace_ddp()")
+    assert result.stderr.count("replace_ddp had no effect") == 1, result.stderr

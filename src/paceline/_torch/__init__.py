@@ -278,11 +278,15 @@ def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return Optimizer.profile_hook_step(step)
 
 
-def step_without_hooks(optimizer: Optimizer, groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> None:
-    """Run the optimizer's algorithm on other groups and state. Its hooks must fire only for the user's own calls."""
+def step_without_hooks(optimizer: Optimizer, groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> Any:
+    """Run the optimizer's algorithm on other groups and state, in a shallow copy of it, which is returned.
+
+    Its hooks must fire only for the user's own calls.
+    """
     copy: Any = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), param_groups=groups, state=state)
     type(copy).step.__wrapped__(copy)
+    return copy
 
 
 # torch.distributed
@@ -292,8 +296,12 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
-    dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
+def store_of(group: Any) -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int, group: Any) -> None:
+    dist._broadcast_coalesced(group or dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
 
 
 def reduce_scatter(group: Any, own: Tensor, whole: Tensor) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import _torch, log
-from paceline._torch.patches import add_parameter_check, find_stock_calls
+from paceline._torch.patches import add_parameter_check, find_step_algorithm, find_stock_calls
 from paceline.errors import PacelineError
 
 TESTED_VERSIONS = "2.9 to 2.14"
@@ -115,7 +115,8 @@ def _check_partial_steps() -> bool:
     optimizer.register_step_pre_hook(lambda *arguments: hook_calls.append(arguments))
     weight.grad = torch.ones_like(weight)
     _torch.step_without_hooks(optimizer, optimizer.param_groups, {})
-    return weight.item() == -1 and not hook_calls
+    is_replaceable = any(map(find_step_algorithm, type(optimizer).__mro__))
+    return weight.item() == -1 and not hook_calls and is_replaceable
 
 
 def _check_factors() -> bool:

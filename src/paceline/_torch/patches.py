@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import swa_utils
+from torch.optim import Optimizer, swa_utils
 from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from paceline import _torch
@@ -66,11 +66,24 @@ class Patches:
         return patches
 
     def call_before_ddp_forward(self, callback: Callable[[DistributedDataParallel], None]) -> None:
+        """For each DDP that averages gradients with torch's own reducer."""
+
         def pre_forward(original: Any, wrapper: DistributedDataParallel, *inputs: Any, **options: Any) -> Any:
-            callback(wrapper)
+            if isinstance(vars(wrapper).get("reducer"), torch.distributed.Reducer):
+                callback(wrapper)
             return original(wrapper, *inputs, **options)
 
         self._wrap(DistributedDataParallel, "_pre_forward", pre_forward)
+
+    def replace_step(self, optimizer: Optimizer, replacement: Callable[..., Any]) -> None:
+        """For all optimizers of this class. `replacement` gets the class's own algorithm as its first argument.
+
+        It goes inside the function that runs a step's hooks. So it takes effect even if this is called from such a
+        hook, and for schedulers and frameworks that took `optimizer.step` earlier.
+        """
+        for kind in type(optimizer).__mro__ if self._is_new((type(optimizer), "steps")) else ():
+            if (cell := find_step_algorithm(kind)) is not None:
+                self._wrap(cell, "cell_contents", torch.compiler.disable(replacement))
 
     def track_loss_scale(self) -> None:
         """A scaler tells the optimizer its scale only after the exchange, and torch offers no hook before that."""
@@ -187,6 +200,15 @@ def find_stock_calls() -> dict[str, tuple[Any, str]]:
     }
 
 
+def find_step_algorithm(kind: type) -> CellType | None:
+    """Where torch keeps the `step` that the class defines, once it has wrapped that to run hooks."""
+    runs_hooks = Optimizer.profile_hook_step(print).__code__
+    step: Any = inspect.unwrap(vars(kind).get("step", print), stop=lambda f: getattr(f, "__code__", None) is runs_hooks)
+    if getattr(step, "__code__", None) is not runs_hooks:
+        return None
+    return step.__closure__[runs_hooks.co_freevars.index("func")]  # type: ignore[no-any-return]
+
+
 def _unless_compiling(replacement: Callable[..., Any]) -> Callable[..., Any]:
     eager = torch.compiler.disable(replacement)
 
@@ -215,8 +237,9 @@ def add_parameter_check(manager: Any, example: Tensor, name: str) -> None:
 def _restore_compiler(callback: Callable[[Any], None]) -> None:
     handler = torch._dynamo.callback_handler
     handler.start_callbacks = [other for other in handler.start_callbacks if other is not callback]
-    if isinstance(DistributedDataParallel._active_ddp_module, _GraphSplitter):
-        DistributedDataParallel._active_ddp_module = None
+    for kind in DistributedDataParallel.__mro__:  # The name may have been given to a subclass since.
+        if isinstance(vars(kind).get("_active_ddp_module"), _GraphSplitter):
+            kind._active_ddp_module = None  # type: ignore[attr-defined]
 
 
 def _announce_loss_scale(scaler: torch.amp.GradScaler, scaled: Tensor | Iterable[Any]) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ Partition = Sequence[Sequence[int]]
 """The ranks of each of several groups."""
 
 _CPU = torch.device("cpu")
-_communicator_numbers = itertools.count()
+_communicator_numbers: defaultdict[str | None, Iterator[int]] = defaultdict(itertools.count)  # by the group's name
 # Gloo raises plain RuntimeErrors, and NCCL one class for everything, running out of memory included.
 _CONNECTION_ERROR = re.compile(r"gloo/transport|ncclRemoteError|ncclSystemError|remote process exited")
 
@@ -75,14 +75,16 @@ class Channel:
 class Communicator:
     """The one owner of the engine's groups, job size and store. Every rank must open the same things in one order."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.name = f"paceline/{next(_communicator_numbers)}"
+    def __init__(self, device: torch.device, group: Any = None) -> None:
+        """`group` is the user's, and by default the whole job. Ranks are numbered as within it."""
+        self.device, self.group = device, group
+        self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
+        is_whole_job = group is None or self.world_size == dist.get_world_size()
+        self.name = f"paceline/{next(_communicator_numbers[None if is_whole_job else group.group_name])}"
         self._timeout = _torch.default_store().timeout
-        self._store = dist.PrefixStore(self.name, _torch.default_store())
+        self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
         self.hosts = self._find_hosts()
-        self.servers = server_count() if self.world_size > 1 else 0
+        self.servers = server_count() if is_whole_job and self.world_size > 1 else 0
         self._group_numbers = itertools.count()
         self._executors: list[SerialExecutor] = []
         self._gloo_options: Any = None
@@ -91,7 +93,7 @@ class Communicator:
     @cached_property
     def uses_nccl(self) -> bool:
         # What follows a server's answer must start from a thread, which NCCL does not allow.
-        return self.device.type == "cuda" and "nccl" in dist.get_backend_config() and not self.servers
+        return self.device.type == "cuda" and "nccl" in dist.get_backend_config(self.group) and not self.servers
 
     def open_channel(
         self, kind: str, *, ranks: Sequence[int] | None = None, on_cpu: bool = False, on_gloo: bool = False

@@ -1,20 +1,18 @@
 """`parallelize`: gradient hooks, the guard and the deferred update."""
 
-import gc
 from typing import TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.codecs import COMPRESSIONS
 from paceline.engine import registry
-from paceline.engine.engine import Options
+from paceline.engine.optimizers import declare_independent
 from paceline.engine.registry import exchange_state, load_exchange_state, synchronize
 from paceline.errors import InputError
-from paceline.exchange.base import ExchangeOptions
+from paceline.plan.options import Options
 from paceline.runtime import sitehook
 
-__all__ = ["exchange_state", "load_exchange_state", "parallelize", "synchronize"]
+__all__ = ["declare_independent", "exchange_state", "load_exchange_state", "parallelize", "synchronize"]
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -37,7 +35,7 @@ def parallelize(
     `compression` names a codec for the gradients: "bf16", "fp16", "int8", "int4" or "2bit". "auto" takes the mildest
     that the links need. `factors` sends a Linear layer's inputs and output gradients where they are smaller than
     its weight's gradient, which is exact.
-    `max_grad_norm` clips the averaged gradient in `step()`, and keeps the overlap in steps that need no clipping.
+    `max_grad_norm` clips the averaged gradient in `step()`, which leaves its norm in `optimizer.grad_norm`.
     `update_in_backward` promises a `step()` after every synchronised backward, with gradients and rates unchanged
     in between, so that each layer can be updated as soon as its gradient is averaged.
     """
@@ -47,18 +45,7 @@ def parallelize(
             f"parallelize takes a torch.nn.Module and then its torch.optim.Optimizer, but got {given}. If your "
             "optimizer wraps a torch.optim.Optimizer, pass the inner one, and go on calling the wrapper."
         )
-    if compression not in COMPRESSIONS:
-        raise InputError(f"compression must be one of {', '.join(map(repr, COMPRESSIONS))}, but got {compression!r}.")
-    if not isinstance(factors, bool):
-        raise InputError(f"factors must be True or False, but got {factors!r}. With True, paceline chooses the layers.")
-    if max_grad_norm is not None and not max_grad_norm > 0:
-        raise InputError(f"max_grad_norm must be a positive number or None, but got {max_grad_norm!r}.")
-    registry.replace(
-        model, optimizer, Options(ExchangeOptions(compression, factors), max_grad_norm, update_in_backward)
-    )
-    # Importing torch leaves Python a full collection due, which takes as long as a step. Each rank would come to it in
-    # a different step, and hold up all the others.
-    gc.collect()
+    registry.parallelize(model, optimizer, Options(compression, factors, max_grad_norm, update_in_backward))
     return model, optimizer
 
 

@@ -73,7 +73,7 @@ def update_parameters(
     if (rule := _freeze_rule(averaged)) is None:
         return original(averaged, model)
     ours = averaged.module.parameters() if averaged.use_buffers else averaged.parameters()
-    pairs = list(zip(ours, model.parameters(), strict=False))
+    pairs: list[Pair] = list(zip(ours, model.parameters(), strict=False))
     count = averaged.n_averaged.to("cpu", copy=True)
     for engine in engines:
         pairs = engine.defer(pairs, partial(_update, rule, count))

@@ -73,14 +73,16 @@ class GradientSync:
         options: ExchangeOptions,
         warnings: OverlapWarnings,
         should_average: Callable[[], bool],
+        *,
+        sends_buffers: bool,
     ) -> None:
-        self.names, self.parameters = members.names, members.parameters
+        self.names, self.parameters, self.group = members.names, members.parameters, members.group
         self.listeners: list[Listener] = []
         self.step = Step(DeviceEvent(comm.device))
         self._comm, self._warnings, self._should_average = comm, warnings, should_average
         self._control = comm.open_channel("report", on_cpu=True)
         self._on_device = comm.open_channel("buffers")  # for the norms too
-        self.buffers = Buffers(members, comm, self._on_device)
+        self.buffers = Buffers(members, comm, self._on_device, follow_backward=sends_buffers)
         self.consistency = ConsistencyCheck(self.parameters, self.names, self._control, comm.world_size)
         self.hooks = GradientHooks(self.parameters, self.names, self._on_new_task, self._on_trigger)
         modules = list(members.modules.values())
@@ -309,7 +311,7 @@ class GradientSync:
             step.ready |= dict.fromkeys(gradients.load_the_rest(), ended)
             gradients.reduction.send()
 
-        buffers = self.buffers.current()
+        buffers = self.buffers.current() if self.buffers.follow_backward else []
         model_checksum = checksum((self._trainable, shapes_of(buffers)))
         metadata = self._send_metadata(step, model_checksum, arrivals)
         if model_checksum != self._agreed_checksum:

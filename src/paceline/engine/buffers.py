@@ -21,13 +21,14 @@ Shapes = list[tuple[torch.Size, torch.dtype]]
 
 
 class Buffers:
-    """Rank 0's values are sent when backward ends, where DDP sends them as the next forward begins.
+    """Rank 0's values are sent when backward ends, if they `follow_backward`, or else as DDP does: before a forward.
 
     The two differ only if the loop writes a buffer in between, differently on each rank, and forward then reads it.
     A forward must start no collective, so such writes are measured, and the ranks compare the results later.
     """
 
-    def __init__(self, members: Members, comm: Communicator, channel: Channel) -> None:
+    def __init__(self, members: Members, comm: Communicator, channel: Channel, *, follow_backward: bool) -> None:
+        self.follow_backward = follow_backward
         self._members, self._comm, self._channel = members, comm, channel
         self._shapes: Shapes = []
         self._flat = torch.empty(0)
@@ -56,7 +57,7 @@ class Buffers:
                 _torch.foreach_copy(self._staged, buffers)
         flat = self._flat
         self._work = self._channel.submit(lambda group: group.broadcast(flat, 0).wait())
-        self._awaiting, self._forward_is_due = buffers, True
+        self._awaiting, self._forward_is_due = buffers, self.follow_backward
         if guard.is_held_elsewhere(buffers):
             self._adopt()
             self._watch_for_forward()
@@ -102,7 +103,7 @@ class Buffers:
 
     def _watch_for_forward(self) -> None:
         # Compiled code would be compiled again whenever the hook came or went.
-        if not _torch.has_compiled():
+        if self.follow_backward and not _torch.has_compiled():
             self._next_forward.watch()
 
     def _measure_writes(self, module: nn.Module) -> None:

@@ -92,4 +92,4 @@ class ModelChanges:
         self._backward = None
         if (members := self._find(keep_if_used=True)) is not None:
             self._adopt(members)
-            oracle.average_in_place(members.parameters)
+            oracle.average_in_place(members.parameters, members.group)

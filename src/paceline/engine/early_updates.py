@@ -19,6 +19,7 @@ class EarlyUpdateCheck:
     """Lasts from a synchronised backward until its `step()`. Without early updates, it only observes the loop."""
 
     def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor], *, updates_early: bool) -> None:
+        self.optimizer = optimizer
         self.settings = partial_step.record_settings(optimizer)
         self.updates_early = updates_early
         self.updated: set[int] = set()
@@ -33,9 +34,9 @@ class EarlyUpdateCheck:
         self._watched.append((name, tensor))
         guard.guard(tensor, partial(self._on_touch, weakref.ref(self), name, tensor, await_update))
 
-    def found_no_change(self, optimizer: Optimizer, gradients: PendingGradients | None) -> bool:
+    def found_no_change(self, gradients: PendingGradients | None) -> bool:
         """Call once, in `step()`. A change that came too late for the updates is an error."""
-        same_settings = partial_step.same_settings(self.settings, partial_step.record_settings(optimizer))
+        same_settings = partial_step.same_settings(self.settings, partial_step.record_settings(self.optimizer))
         if not self.updated:
             untouched = gradients is not None and all(map(gradients.is_untouched, gradients.guarded))
             return same_settings and untouched and self._versions == self._read_versions()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,18 @@ class Members:
     """The model's parameters and buffers, less those on DDP's ignore list, and then the optimizer's other parameters.
 
     Of the optimizer's, those are left out whose ids are `claimed` by another engine, or were `removed` from the model.
+    `group` has the ranks that keep them equal, by default all.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None,
         claimed: frozenset[int] = frozenset(),
         removed: Collection[int] = (),
+        group: Any = None,
     ) -> None:
-        self.model, self.optimizer, self.claimed = model, optimizer, claimed
+        self.model, self.optimizer, self.claimed, self.group = model, optimizer, claimed, group
         self.modules = dict(model.named_modules())
         self._ignored = {
             _join(prefix, name)
@@ -93,9 +96,10 @@ class Members:
             raise InputError(f"the model is on {device}, but paceline trains on CPUs and CUDA GPUs. Use job.device.")
         return device
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, *, with_buffers: bool) -> dict[str, str]:
         """All about each tensor that must be the same on every rank."""
-        return {name: _describe(tensor) for name, tensor in self.named_tensors()}
+        named = self.named_tensors() if with_buffers else zip(self.names, self.parameters, strict=True)
+        return {name: _describe(tensor) for name, tensor in named}
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
@@ -106,7 +110,7 @@ class Members:
         """An optimizer usually goes on holding what was taken out of the model, and sending zeros for it is waste."""
         gone = [*self.removed, *(parameter for parameter in self.parameters if id(parameter) in self.model_ids)]
         removed = {id(parameter) for parameter in gone if not keep_if_used or parameter.grad is None}
-        return Members(self.model, self.optimizer, self.claimed, removed)
+        return Members(self.model, self.optimizer, self.claimed, removed, self.group)
 
     def has_same_parameters(self, other: "Members") -> bool:
         return self._shapes == other._shapes
@@ -124,7 +128,7 @@ class Members:
         for module in self.modules.values():
             contents += _torch.own_parameters(module).values()
             contents += _torch.own_modules(module).values()
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer.param_groups if self.optimizer else ():
             contents += group["params"]
         return contents
 
@@ -141,8 +145,8 @@ def _describe(tensor: Tensor) -> str:
     return ", ".join(traits)
 
 
-def _optimized(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
-    for number, group in enumerate(optimizer.param_groups):
+def _optimized(optimizer: Optimizer | None) -> Iterator[tuple[str, Tensor]]:
+    for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         for position, parameter in enumerate(group["params"]):
             yield f"optimizer.param_groups[{number}]['params'][{position}]", parameter
 

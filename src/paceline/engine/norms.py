@@ -51,7 +51,7 @@ class GradientNorms:
 
         @cache
         def scaled(dtype: torch.dtype, *factors: Tensor) -> tuple[Tensor, ...]:
-            return math.prod(factors, start=norms).to(dtype).unbind()  # type: ignore[no-any-return, union-attr]
+            return math.prod(factors, start=norms).to(dtype).unbind()
 
         def stand_in(tensor: Tensor) -> Tensor:
             index = self._indices.get(id(tensor))

@@ -7,16 +7,9 @@ import torch
 from torch import Tensor, optim
 
 from paceline import _torch
-from paceline._torch import checks
-from paceline.engine import guard
+from paceline.engine import guard, optimizers
 
 Settings = dict[str, Any]
-
-# Exact classes, since a subclass may do anything. All keep their state in tensors that they change in place.
-_INDEPENDENT = {
-    optim.ASGD, optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax,
-    optim.Muon, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD,
-}  # fmt: skip
 
 
 class Update(NamedTuple):
@@ -24,43 +17,31 @@ class Update(NamedTuple):
 
     parameter: Tensor
     gradient: Tensor
-    state: dict[str, Tensor]
+    state: dict[str, Any]
     settings: Settings
     queued: tuple[guard.Operation, ...] = ()
     """What the loop has asked to be done to the gradient, such as clipping."""
 
-
-def updates_independently(optimizer: optim.Optimizer) -> bool:
-    """Whether the optimizer may be run on one bucket's parameters at a time."""
-    is_known = type(optimizer) in _INDEPENDENT and not _torch.has_own_step(optimizer)
-    return is_known and not optimizer.defaults.get("differentiable") and checks.support().partial_steps
+    def state_tensors(self) -> list[Tensor]:
+        return [value for value in self.state.values() if isinstance(value, Tensor)]
 
 
-def depends_on_autocast(optimizer: optim.Optimizer, device: torch.device) -> bool:
-    """These two multiply matrices, and the caller's autocast would not reach another thread."""
-    return isinstance(optimizer, optim.Adafactor | optim.Muon) and torch.is_autocast_enabled(device.type)
+def copy_settings(group: Settings) -> Settings:
+    return {key: copy_value(value) for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def record_settings(optimizer: optim.Optimizer) -> dict[int, Settings]:
     """A copy of its group's settings for each parameter, by `id`."""
     recorded = {}
     for group in optimizer.param_groups:
-        settings = {key: copy_value(value) for key, value in group.items() if key not in ("params", "param_names")}
-        recorded.update(dict.fromkeys(map(id, group["params"]), settings))
+        recorded.update(dict.fromkeys(map(id, group["params"]), copy_settings(group)))
     return recorded
-
-
-def complete_state(optimizer: optim.Optimizer, parameter: Tensor, settings: Settings) -> dict[str, Tensor] | None:
-    """A parameter's state, or None if an update would add to it, which no guard could hide."""
-    state = dict(optimizer.state.get(parameter, {}))
-    stateless = type(optimizer) is optim.SGD and not settings["momentum"]
-    return state if (state or stateless) and all(isinstance(value, Tensor) for value in state.values()) else None
 
 
 def snapshot(optimizer: optim.Optimizer) -> optim.Optimizer:
     """A shallow copy. A `GradScaler` gives a fused optimizer attributes that last only for the call of `step()`."""
     copy = object.__new__(type(optimizer))
-    vars(copy).update(vars(optimizer))
+    vars(copy).update(vars(optimizer), state=None)
     return copy
 
 
@@ -68,14 +49,26 @@ def apply(optimizer: optim.Optimizer, updates: Sequence[Update]) -> None:
     """Update through plain aliases, which no guard stops and whose `.grad` nobody else sees. Safe on any thread."""
     guard.apply_queued((update.gradient, update.queued) for update in updates)
     groups: dict[int, Settings] = {}
-    state = {}
+    aliases, state = [], {}
     with guard.bypassed():
         for update in updates:
-            alias = update.parameter.detach()
+            aliases.append(alias := update.parameter.detach())
             alias.grad = update.gradient
-            state[alias] = {key: value.detach() for key, value in update.state.items()}
-            groups.setdefault(id(update.settings), {**update.settings, "params": []})["params"].append(alias)
+            state[alias] = {k: v.detach() if isinstance(v, Tensor) else v for k, v in update.state.items()}
+            if id(update.settings) not in groups:
+                groups[id(update.settings)] = {**copy_settings(update.settings), "params": []}
+            groups[id(update.settings)]["params"].append(alias)
+    if optimizers.is_torchs(optimizer):
+        _torch.step_without_hooks(optimizer, list(groups.values()), state)
+        return
+    given = [dict(state[alias.requires_grad_()]) for alias in aliases]
     _torch.step_without_hooks(optimizer, list(groups.values()), state)
+    # Other optimizers may assign where torch's write in place.
+    with guard.bypassed(), torch.no_grad():
+        for update, alias, before in zip(updates, aliases, given, strict=True):
+            update.state.update({key: value for key, value in state[alias].items() if value is not before.get(key)})
+            if not alias.is_set_to(update.parameter):
+                update.parameter.copy_(alias)
 
 
 def step_all_but(optimizer: optim.Optimizer, left_out: set[int], before_updating: Callable[[], None]) -> None:
@@ -89,9 +82,13 @@ def step_all_but(optimizer: optim.Optimizer, left_out: set[int], before_updating
     if gradients:
         before_updating()
     # A guard's class would steer the optimizer away from its foreach kernels, which round differently.
-    for gradient in gradients if left_out else ():
+    for gradient in gradients:
         guard.touch(gradient)
-    _torch.step_without_hooks(optimizer, groups, optimizer.state)
+    copy = _torch.step_without_hooks(optimizer, groups, optimizer.state)
+    if not optimizers.is_torchs(optimizer):  # It may count steps in a group, or in an attribute.
+        vars(optimizer).update(vars(copy), param_groups=optimizer.param_groups)
+        for group, stepped in zip(optimizer.param_groups, groups, strict=True):
+            group.update(stepped, params=group["params"])
 
 
 def same_settings(before: dict[int, Settings], now: dict[int, Settings]) -> bool:

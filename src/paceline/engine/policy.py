@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline._torch import checks
-from paceline.engine import guard, partial_step
+from paceline.engine import guard, optimizers, partial_step
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.partial_step import Settings, Update
@@ -24,23 +24,20 @@ class UpdatePolicy:
 
     def __init__(
         self,
-        optimizer: Optimizer,
         parameters: Sequence[Tensor],
         safety: DeferralSafety,
         warnings: OverlapWarnings,
         *,
-        updates_independently: bool,
         clips: bool,
         update_in_backward: bool,
     ) -> None:
-        self.updates_independently, self.update_in_backward = updates_independently, update_in_backward
+        self.update_in_backward = update_in_backward
         self.loop_changes_before_step = False
         """Whether the loop has been seen to change weights, gradients or rates between backward and `step()`."""
-        self._optimizer, self._parameters, self._clips = optimizer, parameters, clips
-        self._safety, self._warnings = safety, warnings
+        self._parameters, self._clips, self._safety, self._warnings = parameters, clips, safety, warnings
 
     def allows_updates_in_backward(self) -> bool:
-        if not self._allows_overlap() or not self.update_in_backward:
+        if not checks.support().guards or not self.update_in_backward:
             return False
         if self._clips:
             self._warnings.warn_once("update_in_backward is off, because max_grad_norm needs every gradient first.")
@@ -53,7 +50,7 @@ class UpdatePolicy:
 
     def allows_deferral(self, step: Step) -> bool:
         """Whether `step()` should return before the updates are done."""
-        if not self._allows_overlap():
+        if not checks.support().guards:
             return False
         if self.allows_updates_in_backward() or step.updates_in_backward:
             return True
@@ -64,18 +61,20 @@ class UpdatePolicy:
         reduction = gradients.reduction
         return reduction.plan.tail_seconds > cost_seconds or not reduction.finishes_within(_PATIENCE * cost_seconds)
 
-    def choose_deferred(self, gradients: PendingGradients, done: set[int]) -> dict[int, Update]:
-        """In `step()`: the updates to defer, of the parameters that are not `done`."""
-        if not all(map(gradients.is_pending, gradients.guarded.keys() - done)):
+    def choose_deferred(self, optimizer: Optimizer, gradients: PendingGradients, done: set[int]) -> dict[int, Update]:
+        """In `step()`: the updates to defer, of the optimizer's parameters that are not `done`."""
+        settings = partial_step.record_settings(optimizer)
+        remaining = [i for i in gradients.layout.bucket_of if i not in done and id(self._parameters[i]) in settings]
+        if not all(map(gradients.is_pending, gradients.guarded.keys() & remaining)):
             self._warnings.warn_if_repeated(
                 "the loop uses gradients between backward and step(), so their exchange cannot overlap the next "
                 "forward. Torch's clip_grad_norm_, get_total_norm, clip_grad_value_ and GradScaler keep the overlap."
             )
-        remaining = (index for index in gradients.layout.bucket_of if index not in done)
-        return self.choose(gradients, remaining, partial_step.record_settings(self._optimizer), explain=True)
+        return self.choose(optimizer, gradients, remaining, settings, explain=True)
 
     def choose(
         self,
+        optimizer: Optimizer,
         gradients: PendingGradients,
         indices: Iterable[int],
         settings: dict[int, Settings],
@@ -83,7 +82,7 @@ class UpdatePolicy:
         explain: bool = False,
     ) -> dict[int, Update]:
         """Those of the parameters' updates that can run beside the training thread without its seeing a difference."""
-        if partial_step.depends_on_autocast(self._optimizer, self._parameters[0].device):
+        if optimizers.depends_on_autocast(optimizer, self._parameters[0].device):
             return {}
         updates = {}
         with guard.bypassed():
@@ -92,16 +91,7 @@ class UpdatePolicy:
                 own_settings = settings.get(id(parameter))
                 if own_settings is None or not gradients.is_pending(index):
                     continue
-                if (state := partial_step.complete_state(self._optimizer, parameter, own_settings)) is not None:
+                if (state := optimizers.deferrable_state(optimizer, parameter, own_settings)) is not None:
                     updates[index] = Update(parameter, gradients.reduction.average_of(index), state, own_settings)
-        states = {index: update.state.values() for index, update in updates.items()}
+        states = {index: update.state_tensors() for index, update in updates.items()}
         return {index: updates[index] for index in self._safety.choose_safe(states, explain=explain)}
-
-    def _allows_overlap(self) -> bool:
-        support = checks.support()
-        if support.partial_steps and not self.updates_independently:
-            self._warnings.warn_once(
-                f"{type(self._optimizer).__name__} is not known to update each parameter by itself, so step() waits "
-                "for all gradients. With a torch.optim optimizer other than LBFGS, the exchange also overlaps forward."
-            )
-        return self.updates_independently and support.guards

@@ -2,58 +2,82 @@
 
 import functools
 import gc
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paceline import _torch
 from paceline._torch import checks, patches
 from paceline._torch.patches import Patches
 from paceline.comm import executor, watchdog
-from paceline.engine import averaging, clipping, guard
-from paceline.engine.engine import Engine, Options
+from paceline.engine import averaging, clipping, guard, wrapped
+from paceline.engine.engine import Engine
 from paceline.engine.members import Members
 from paceline.engine.norms import GradientNorms
+from paceline.engine.parallelized import ParallelizedEngine
+from paceline.engine.wrapped import WrappedEngine
 from paceline.errors import InputError, PacelineError
+from paceline.plan.options import Options
 from paceline.runtime import process
+
+AnyEngine = TypeVar("AnyEngine", bound=Engine)
 
 _GRAPHS_IN_A_MODEL = 16
 _LEAST_GRAPH_BYTES, _MOST_GRAPH_BYTES = 2 * 2**20, 25 * 2**20
 
 # By number, since ranks must go through them in one order.
 _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+_engine_numbers = itertools.count()
 
 
-def replace(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
+def parallelize(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
+    _add(Members(model, optimizer), lambda members: ParallelizedEngine(members, optimizer, options, _prepare_compiler))
+
+
+def wrap(wrapper: DistributedDataParallel, options: Options) -> WrappedEngine:
+    _watch_optimizers()
+    members = Members(wrapper.module, None, group=wrapper.process_group)
+    return _add(members, lambda members: WrappedEngine(members, options, wrapper))
+
+
+def release_shared_parameters(module: nn.Module) -> str | None:
+    """Why the module's parameters need torch's DDP, if they do. Any wrapper that shares them then needs it too."""
+    sharing = _find_overlapping(Members(module, None))
+    if any(isinstance(engine, ParallelizedEngine) for engine in sharing):
+        return "it was passed to parallelize. Remove that call"
+    others = [e for e in sharing if isinstance(e, WrappedEngine) and e.model is not module and e.wrapper() is not None]
+    for engine in others:
+        engine.close()
+    return "it shares parameters with another DistributedDataParallel" if others else None
+
+
+def _add(members: Members, make: Callable[[Members], AnyEngine]) -> AnyEngine:
     """Make an engine, in place of any that has the same weights. Two would average them twice, in the same memory."""
-    if _engines:
-        gc.collect()  # so that all ranks agree on which engines are still in use
     patches.track_addresses()
     checks.support()
-    members = Members(model, optimizer)
     members.find_device()  # It refuses a model that cannot be trained, before anything is changed.
-    superseded = [engine for engine in _engines.values() if _overlaps(engine, members)]
-    others = [engine for engine in _engines.values() if engine not in superseded]
-    if any(engine.optimizer is optimizer for engine in others):
+    superseded = _find_overlapping(members)
+    others = [engine for engine in _live_engines() if engine not in superseded]
+    if members.optimizer is not None and any(engine.members.optimizer is members.optimizer for engine in others):
         raise InputError(
             "this optimizer was parallelized already. Call parallelize once, with an nn.ModuleList of its models."
         )
-    for engine in superseded:
-        engine.close()
-        _forbid_local_steps(engine, members)
-    for number in [number for number, engine in _engines.items() if engine in superseded]:
-        del _engines[number]
-    for engine in others:
-        engine.leave_to_another(members.model_ids)
-    claimed = frozenset(key for engine in others for key in engine.members.model_ids)
-    engine = Engine(Members(model, optimizer, claimed), options, _prepare_compiler)
-    _engines[max(_engines, default=0) + 1] = engine
+    for earlier in superseded:
+        earlier.close()
+        _forbid_local_steps(earlier.members, members)
+    for other in others:
+        other.leave_to_another(members.model_ids)
+    if claimed := frozenset(key for other in others for key in other.members.model_ids):
+        members = Members(members.model, members.optimizer, claimed, group=members.group)
+    engine = _engines[next(_engine_numbers)] = make(members)
     engine.patches.call_before_ddp_forward(_on_ddp_forward)
     if checks.support().guards:
         engine.patches.track_state_dicts()
@@ -63,20 +87,24 @@ def replace(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
             clip_by_norm=_given(_known_norms, clipping.clip_grads_with_norm),
             clip_by_value=_given(_known_norms, clipping.clip_grad_value),
             unscale=_given(_known_norms, clipping.unscale_gradients),
-            update_average=_given(lambda: [e.averages for e in _engines.values()], averaging.update_parameters),
+            update_average=_given(lambda: [e.averages for e in _live_engines()], averaging.update_parameters),
         )
     _watch_registrations()
     _watch_exit(os.getpid())
     _prepare_compiler()
+    # Importing torch leaves Python a full collection due, which takes as long as a step. Each rank would come to it in
+    # a different step, and hold up all the others.
+    gc.collect()
+    return engine
 
 
 def engine_of(model: nn.Module) -> Engine:
-    return next(engine for engine in _engines.values() if engine.model is model)
+    return next(engine for engine in _live_engines() if engine.model is model)
 
 
 def synchronize() -> None:
     """Wait for every pending exchange and update. Correctness never needs this, but a stopwatch does."""
-    for engine in list(_engines.values()):
+    for engine in _live_engines():
         engine.synchronize()
 
 
@@ -96,24 +124,34 @@ def load_exchange_state(model: nn.Module, state: Mapping[str, Any], *, same_work
 
 def _engines_within(model: nn.Module) -> list[tuple[str, Engine]]:
     """The model may have been wrapped since, as by `torch.compile`."""
-    found = [engine for module in model.modules() for engine in _engines.values() if engine.model is module]
+    found = [engine for module in model.modules() for engine in _live_engines() if engine.model is module]
     return [(f"replica{number}", engine) for number, engine in enumerate(found)]
 
 
-def _overlaps(engine: Engine, members: Members) -> bool:
-    """Its model may have got new parameters that it has not followed yet."""
-    return not members.model_ids.isdisjoint({*engine.members.model_ids, *map(id, engine.model.parameters())})
+def _live_engines() -> list[Engine]:
+    return [engine for engine in list(_engines.values()) if not engine.is_closed]
 
 
-def _forbid_local_steps(superseded: Engine, successor: Members) -> None:
+def _find_overlapping(members: Members) -> list[Engine]:
+    if _engines:
+        gc.collect()  # so that all ranks agree on which engines are still in use
+    # An engine's model may have got new parameters that it has not followed yet.
+    return [
+        engine
+        for engine in _live_engines()
+        if not members.model_ids.isdisjoint({*engine.members.model_ids, *map(id, engine.model.parameters())})
+    ]
+
+
+def _forbid_local_steps(superseded: Members, successor: Members) -> None:
     """The earlier model may have weights of its own, which nothing averages any more."""
-    named = zip(superseded.members.names, superseded.members.parameters, strict=True)
+    named = zip(superseded.names, superseded.parameters, strict=True)
     dropped = {id(parameter): name for name, parameter in named if id(parameter) not in successor.model_ids}
-    if not dropped or superseded.optimizer is successor.optimizer:
+    if not dropped or superseded.optimizer is None or superseded.optimizer is successor.optimizer:
         return
 
     def check(optimizer: Optimizer, *_arguments: Any) -> None:
-        averaged = {id(parameter) for engine in _engines.values() for parameter in engine.members.parameters}
+        averaged = {id(parameter) for engine in _live_engines() for parameter in engine.members.parameters}
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if id(parameter) in dropped and id(parameter) not in averaged and parameter.grad is not None:
                 raise PacelineError(
@@ -125,7 +163,7 @@ def _forbid_local_steps(superseded: Engine, successor: Members) -> None:
 
 
 def _known_norms() -> list[GradientNorms]:
-    return [engine.step.norms for engine in _engines.values() if engine.step.norms is not None]
+    return [engine.step.norms for engine in _live_engines() if engine.step.norms is not None]
 
 
 def _given(find: Callable[[], object], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,7 +175,7 @@ def _prepare_compiler() -> None:
         return
     has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
     # A graph waits for all of its weights as it is entered, and yields all of their gradients at its end.
-    largest_bytes = max((engine.members.trainable_bytes for engine in _engines.values()), default=0)
+    largest_bytes = max((engine.members.trainable_bytes for engine in _live_engines()), default=0)
     graph_bytes = min(max(largest_bytes // _GRAPHS_IN_A_MODEL, _LEAST_GRAPH_BYTES), _MOST_GRAPH_BYTES)
     shared = Patches.shared()
     shared.prepare_compiler(_before_compiling, graph_bytes=graph_bytes if has_peers else None)
@@ -148,7 +186,7 @@ def _prepare_compiler() -> None:
 @torch.compiler.disable  # Otherwise Dynamo would compile it, and deadlock in calling it for that.
 def _before_compiling(compilation: Any) -> None:
     """Dynamo must trace plain tensors. It marks those that it takes, and a marked buffer is never guarded again."""
-    for engine in list(_engines.values()):
+    for engine in _live_engines():
         # It does not mark the tensors of equal blocks that reuse the same code.
         blocks = list(filter(_torch.is_compiled_module, engine.model.modules()))
         tensors = [tensor for block in blocks for tensor in (*block.parameters(), *block.buffers())]
@@ -169,10 +207,27 @@ def _watch_registrations() -> None:
     nn.modules.module.register_module_buffer_registration_hook(_on_buffer_registration)
 
 
+@functools.cache
+def _watch_optimizers() -> None:
+    """This hook stays too."""
+
+    @torch.compiler.disable
+    def before_any_step(optimizer: Optimizer, *_arguments: Any) -> None:
+        if engines := _wrapped_engines():
+            engines[0].patches.replace_step(optimizer, _given(_wrapped_engines, wrapped.step))
+            _prepare_compiler()
+
+    register_optimizer_step_pre_hook(before_any_step)
+
+
+def _wrapped_engines() -> list[WrappedEngine]:
+    return [engine for engine in _live_engines() if isinstance(engine, WrappedEngine)]
+
+
 def _engines_with(module: nn.Module) -> list[Engine]:
     if torch.compiler.is_compiling():
         return []
-    return [engine for engine in _engines.values() if engine.members.includes(module)]
+    return [engine for engine in _live_engines() if engine.members.includes(module)]
 
 
 def _on_registration(module: nn.Module, _name: str, _value: object) -> None:
@@ -182,18 +237,18 @@ def _on_registration(module: nn.Module, _name: str, _value: object) -> None:
 
 def _on_buffer_registration(module: nn.Module, _name: str, _buffer: Tensor | None) -> None:
     for engine in _engines_with(module):
-        engine.expect_buffer_write()
+        engine.sync.buffers.expect_use()
 
 
 @torch.compiler.disable
 def _on_ddp_forward(wrapper: DistributedDataParallel) -> None:
     """DDP copies its averages into the gradients, so it and an engine cannot both work on one backward."""
-    if not _engines or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return
-    wrapped = {id(parameter) for parameter in wrapper.parameters()}
-    for engine in list(_engines.values()):
+    inside_ids = {id(parameter) for parameter in wrapper.parameters()}
+    for engine in _live_engines():
         named = zip(engine.members.names, engine.members.parameters, strict=True)
-        inside = {name: id(parameter) in wrapped for name, parameter in named if parameter.requires_grad}
+        inside = {name: id(parameter) in inside_ids for name, parameter in named if parameter.requires_grad}
         if not any(inside.values()):
             continue
         if outside := [name for name, is_inside in inside.items() if not is_inside]:

@@ -60,9 +60,9 @@ class DeferralSafety:
                     topic="subclass",
                 )
 
-    def end_probes(self) -> None:
-        """Call when no update is pending."""
-        guard.lift(*self._parameters)
+    def end_probes(self, pending: Collection[int] = ()) -> None:
+        """`pending` must have every parameter whose update is."""
+        guard.lift(*(parameter for index, parameter in enumerate(self._parameters) if index not in pending))
 
     def before_backward(self) -> None:
         self._unread = {index for index, parameter in enumerate(self._parameters) if guard.is_guarded(parameter)}

@@ -49,6 +49,8 @@ class Step:
     """Set by the first `step()` after a synchronised backward."""
     early_check: EarlyUpdateCheck | None = None
     """Set from backward until `step()`, under `update_in_backward`."""
+    defers: bool = False
+    """Whether a `step()` has found deferral worthwhile, which then holds for other optimizers too."""
     updates: list[PendingUpdate] = field(default_factory=list)
 
     @property

@@ -1,12 +1,13 @@
 """The update half of the engine: applies the user's optimizer bucket by bucket, as the averages arrive."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
-import torch
 from torch.optim import Optimizer
 
+from paceline._torch import checks
 from paceline.comm.executor import SerialExecutor, Work
 from paceline.engine import guard, partial_step
 from paceline.engine.backward import GradientSync, Listener
@@ -17,31 +18,30 @@ from paceline.engine.partial_step import Update
 from paceline.engine.policy import UpdatePolicy
 from paceline.engine.safety import DeferralSafety, warn_of_reader
 from paceline.engine.step import PendingUpdate, Step
+from paceline.plan.options import Options
 
 
 class Updater(Listener):
+    """`find_early_optimizer` gives the optimizer whose `step()` follows each backward, if that is known."""
+
     def __init__(
         self,
-        optimizer: Optimizer,
         sync: GradientSync,
         executor: SerialExecutor,
         warnings: OverlapWarnings,
-        *,
-        updates_independently: bool,
-        max_grad_norm: float | None,
-        update_in_backward: bool,
+        options: Options,
+        find_early_optimizer: Callable[[], Optimizer | None],
     ) -> None:
-        self._optimizer, self._sync, self._parameters = optimizer, sync, sync.parameters
-        self._executor, self._warnings, self._max_grad_norm = executor, warnings, max_grad_norm
+        self._sync, self._parameters, self._executor, self._warnings = sync, sync.parameters, executor, warnings
+        self._find_early_optimizer = find_early_optimizer
+        self._has_observed_loop = False
         self.safety = DeferralSafety(sync.parameters, sync.names, warnings)
         self.policy = UpdatePolicy(
-            optimizer,
             sync.parameters,
             self.safety,
             warnings,
-            updates_independently=updates_independently,
-            clips=max_grad_norm is not None,
-            update_in_backward=update_in_backward,
+            clips=options.max_grad_norm is not None,
+            update_in_backward=options.update_in_backward,
         )
 
     def settle(self) -> None:
@@ -58,9 +58,9 @@ class Updater(Listener):
         self.settle()
 
     def backward_began(self, step: Step) -> None:
-        if step.synchronised and self.policy.update_in_backward:
-            early = self.policy.allows_updates_in_backward()
-            step.early_check = EarlyUpdateCheck(self._optimizer, self._parameters, updates_early=early)
+        if step.synchronised and self.policy.update_in_backward and (optimizer := self._find_early_optimizer()):
+            early = self.policy.allows_updates_in_backward() and self._has_observed_loop
+            step.early_check = EarlyUpdateCheck(optimizer, self._parameters, updates_early=early)
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         self.safety.gradients_arrived(indices)
@@ -68,46 +68,61 @@ class Updater(Listener):
     def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
         if (check := step.early_check) is None or not check.updates_early:
             return
-        if updates := self.policy.choose(gradients, gradients.layout.buckets[number].members, check.settings):
+        members = gradients.layout.buckets[number].members
+        if updates := self.policy.choose(check.optimizer, gradients, members, check.settings):
             self._sync.consistency.take_digest()
             check.updated.update(updates)
-            self._launch(step, gradients, number, updates, self._optimizer)
+            self._launch(step, gradients, number, updates, check.optimizer)
 
-    def before_step(self) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         """Call once the gradients that `step()` will use have been computed."""
-        if not self._sync.step.updates_in_backward:
+        step = self._sync.step
+        if step.early_check is not None and step.early_check.optimizer is not optimizer:
+            if step.early_check.updated:
+                raise early_update_error("another optimizer's step() followed backward")
+            step.early_check = None
+        if step.updates_in_backward:
+            return
+        # Another optimizer's updates, of other parameters, can stay pending.
+        pending = {index for update in step.updates for index in update.parameters}
+        if pending and {id(self._parameters[i]) for i in pending}.isdisjoint(partial_step.record_settings(optimizer)):
+            self.safety.end_probes(pending)
+        else:
             self.settle()
-        if self._max_grad_norm is not None:
-            self._clip(self._max_grad_norm)
-        self._sync.before_optimizer_step()
 
-    def step(self) -> None:
-        """Start the updates that can be deferred, and apply the others now."""
+    @contextmanager
+    def deferring(self, optimizer: Optimizer) -> Iterator[set[int]]:
+        """Start the updates that can be deferred. Yields their parameters' ids, and the block must do the others."""
         step = self._sync.step
         gradients, check = step.sent_gradients, step.early_check
-        if check is not None and not check.found_no_change(self._optimizer, gradients):
-            self.policy.loop_changes_before_step = True
-        defers = self.policy.allows_deferral(step)
+        if check is not None:
+            self._has_observed_loop = True
+            self.policy.loop_changes_before_step |= not check.found_no_change(gradients)
+        step.defers = step.defers or self.policy.allows_deferral(step)
         launched, step.early_check = check.updated if check else set(), None
-        if defers and gradients is not None:
+        if step.defers and gradients is not None:
             by_bucket: defaultdict[int, dict[int, Update]] = defaultdict(dict)
-            for index, update in self.policy.choose_deferred(gradients, launched).items():
+            for index, update in self.policy.choose_deferred(optimizer, gradients, launched).items():
                 by_bucket[gradients.layout.bucket_of[index]][index] = update
                 launched.add(index)
-            optimizer = partial_step.snapshot(self._optimizer)
+            snapshot = partial_step.snapshot(optimizer)
             for number in sorted(by_bucket):
-                self._launch(step, gradients, number, by_bucket[number], optimizer)
-        if not launched:
+                self._launch(step, gradients, number, by_bucket[number], snapshot)
+        if not step.updates:
             self._sync.settle()
-        left_out = {id(self._parameters[index]) for index in launched}
-        partial_step.step_all_but(self._optimizer, left_out, before_updating=step.wait_for_vote)
-        if defers:
+        yield {id(self._parameters[index]) for index in launched}
+        if step.defers:
             self.safety.begin_probes()
 
-    def before_whole_step(self) -> None:
-        """In place of `step`, for an optimizer that must see all parameters at once."""
+    def before_whole_step(self, optimizer: Optimizer) -> None:
+        """In place of `deferring`, for an optimizer that must see all parameters at once."""
+        if checks.support().partial_steps:
+            self._warnings.warn_once(
+                f"{type(optimizer).__name__} is not known to update each parameter by itself, so step() waits for all "
+                "gradients. If it does, pass its class to paceline.declare_independent, to overlap forward too."
+            )
         self._sync.step.early_check = None
-        self.policy.allows_deferral(self._sync.step)  # It says why not.
+        self.settle()
         self._sync.settle()
         self._sync.step.wait_for_vote()
 
@@ -117,29 +132,19 @@ class Updater(Listener):
         """Queue the updates behind their bucket's exchange, and guard every tensor that they use."""
         names = self._sync.names
         batch = [update._replace(queued=guard.take_queued(gradients.guarded[i])) for i, update in updates.items()]
+        states = {index: update.state_tensors() for index, update in updates.items()}  # before an update can rebind any
         after = [*gradients.reduction.works[number], *([] if step.vote is None else [step.vote.work])]
         work = self._executor.submit(partial(partial_step.apply, optimizer, batch), names[min(updates)], after)
         on_touch = partial(await_update, work, self._warnings)
         guarded = []
-        for index, update in updates.items():
-            for tensor in (*self.safety.names_of(index), gradients.guarded[index], *update.state.values()):
+        for index, state in states.items():
+            for tensor in (*self.safety.names_of(index), gradients.guarded[index], *state):
                 guarded.append(tensor)
                 if step.early_check is None:
                     guard.guard(tensor, on_touch)
                 else:
                     step.early_check.watch(names[index], tensor, on_touch)
         step.updates.append(PendingUpdate(work, list(updates), guarded, (optimizer, batch)))
-
-    def _clip(self, max_norm: float) -> None:
-        with guard.bypassed():
-            parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.grad is not None]
-            gradients = [parameter.grad for parameter in parameters]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        # GradScaler leaves unscaling to a fused optimizer, and tells it the scale in this attribute.
-        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
-            norm = norm / scale
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        vars(self._optimizer)["grad_norm"] = norm
 
 
 def await_update(work: Work, warnings: OverlapWarnings) -> None:

@@ -28,9 +28,9 @@ def steps_to_verify() -> int:
 class Verifier(Listener):
     """Bypasses the guards, so that the engine behaves as it would unobserved, only with more waiting."""
 
-    def __init__(self, optimizer: Optimizer, sync: GradientSync, updates_independently: bool) -> None:
+    def __init__(self, sync: GradientSync) -> None:
         self._steps, self._step = steps_to_verify(), 1
-        self._optimizer, self._sync, self._checks_updates = optimizer, sync, updates_independently
+        self._sync = sync
         self._local: list[Tensor | None] = []
         self._before_early_updates: _Copies | None = None
         self._worst_gradient = 0.0
@@ -44,8 +44,8 @@ class Verifier(Listener):
         self.needs_local_gradients = self._active
         if self._active:
             self._local = [_copy_of(parameter.grad) for parameter in self._sync.parameters]
-            if step.updates_in_backward:
-                self._before_early_updates = _copy_weights_and_state(self._optimizer)
+            if step.early_check is not None and step.updates_in_backward:
+                self._before_early_updates = _copy_weights_and_state(step.early_check.optimizer)
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         for index in indices if self._active else ():
@@ -57,33 +57,34 @@ class Verifier(Listener):
         parameters, local, self._local = self._sync.parameters, self._local, []
         gradients.reduction.wait_for_all()
         with guard.bypassed(), torch.no_grad():
-            means = oracle.average(parameters, local)
+            means = oracle.average(parameters, local, self._sync.group)
             # A sum's rounding error scales with its terms, which may be far larger than the sum.
-            sizes = oracle.average(parameters, [None if gradient is None else gradient.abs() for gradient in local])
+            magnitudes = [None if gradient is None else gradient.abs() for gradient in local]
+            sizes = oracle.average(parameters, magnitudes, self._sync.group)
             for index in gradients.layout.bucket_of:
                 gradient, mean, size = parameters[index].grad, means[index], sizes[index]
                 if gradient is not None and mean is not None and size is not None:
-                    self._check_norms(gradients.reduction.norms, index, gradient)
-                    if not gradients.reduction.is_exact(index):
+                    if gradients.reduction.is_exact(index):
+                        error = self._compare("averaged gradient", index, gradient, mean, size)
+                        self._worst_gradient = max(self._worst_gradient, error)
+                    else:
                         self._saw_codec = True
-                        continue
-                    error = self._compare("averaged gradient", index, gradient, mean, size)
-                    self._worst_gradient = max(self._worst_gradient, error)
+                    self._check_norms(gradients.reduction.norms, index, gradient)
                 elif gradient is not mean:
                     raise self._difference("averaged gradient", index, "only one of the two has any")
 
     @contextmanager
-    def checking_update(self) -> Iterator[None]:
-        """Compare the update that is started within with one ordinary step on copies."""
+    def checking_update(self, optimizer: Optimizer | None) -> Iterator[None]:
+        """Compare the update that is started within with one ordinary step on copies. None only counts the step."""
         if not self._active:
             yield
             return
-        copies = self._before_early_updates or _copy_weights_and_state(self._optimizer)
+        if optimizer is not None:
+            copies = self._before_early_updates or _copy_weights_and_state(optimizer)
+            self._step_copies(optimizer, copies)
         self._before_early_updates = None
-        if self._checks_updates:
-            self._step_copies(self._optimizer, copies)
         yield
-        if self._checks_updates:
+        if optimizer is not None:
             self._sync.step.wait_for_updates()
             with guard.bypassed(), torch.no_grad():
                 for index, parameter in enumerate(self._sync.parameters):
@@ -103,7 +104,8 @@ class Verifier(Listener):
             gradients.reduction.wait_for_all()
         groups, state = [], defaultdict[Tensor, dict[str, Tensor]](dict)
         for group in optimizer.param_groups:
-            groups.append({**group, "params": [copies[id(parameter)][0] for parameter in group["params"]]})
+            weights = [copies[id(parameter)][0] for parameter in group["params"]]
+            groups.append({**partial_step.copy_settings(group), "params": weights})
             for parameter in group["params"]:
                 weight, state[weight] = copies[id(parameter)]
                 weight.grad = _copy_of(parameter.grad)

@@ -112,7 +112,7 @@ class ShareMessages:
         """Send each owner its share, after `fill` if given. Returns the others' versions of this rank's, by rank."""
         group, shares = self._group, self._shares
         owners = [peer for peer in self._peers if len(shares[peer])]
-        versions = self._own.new_empty(len(self._peers), len(self._own))
+        versions: Tensor = self._own.new_empty(len(self._peers), len(self._own))
         senders = zip(sorted(self._peers), versions, strict=True) if len(self._own) else ()
         # Gloo sends nothing until it hears of the receive. A sum overwrites a version that has been sent by then.
         arriving = [group.recv([version], peer, self._reduce_tag) for peer, version in senders]

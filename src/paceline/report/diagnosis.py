@@ -270,6 +270,7 @@ def _send_less(records: list[RankRecord], overload: float | None) -> str:
     exact.append(_exchange_less_often(first, math.ceil(max(overload or 0, 2))))
     if codec := _choose_codec(first, overload):
         advice = f"use --compression {codec}" if _is_recipe(first) else f'pass compression="{codec}"'
+        advice += "" if _is_recipe(first) else f" (with --replace-ddp, --compression {codec})"
         return f"{', or '.join(exact)}; failing that, {advice}, which rounds the gradients"
     return ", or ".join(exact)
 

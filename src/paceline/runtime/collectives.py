@@ -16,12 +16,12 @@ _BROADCAST_BYTES = 32 * 2**20
 
 
 def gather_json(value: object, *, group: Any = None, device: torch.device | str = "cpu") -> list[Any]:
-    """Every rank's `value`, in rank order. The group must have all ranks, and serve `device`."""
+    """Every rank's `value`, in rank order. The group must serve `device`."""
     text = json.dumps(value).encode()
     width = torch.tensor([len(text)], device=device)
     dist.all_reduce(width, dist.ReduceOp.MAX, group)
     own = torch.frombuffer(bytearray(text.ljust(int(width))), dtype=torch.uint8).to(device)
-    rows = own.new_empty(dist.get_world_size(), len(own))
+    rows = own.new_empty(dist.get_world_size(group), len(own))
     dist.all_gather(list(rows), own, group)
     return [json.loads(row.tobytes()) for row in rows.cpu().numpy()]
 
@@ -60,7 +60,7 @@ def checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def broadcast(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast(tensors: Iterable[torch.Tensor], group: Any = None) -> None:
     """Give every rank the values of rank 0."""
-    if dist.get_world_size() > 1 and (detached := [tensor.detach() for tensor in tensors]):
-        _torch.broadcast_coalesced(detached, _BROADCAST_BYTES)
+    if dist.get_world_size(group) > 1 and (detached := [tensor.detach() for tensor in tensors]):
+        _torch.broadcast_coalesced(detached, _BROADCAST_BYTES, group)

@@ -136,7 +136,7 @@ class EngineUpdater(Updater):
         self._accumulating = not last
         if last and self._trial:
             self._engine.set_update_in_backward(self._trial.updates_early(DeviceEvent(self._device)))
-        with nullcontext() if last else self._engine.no_sync():
+        with nullcontext() if last else self._optimizer.no_sync():  # type: ignore[attr-defined]
             self._scaler.scale(loss * (examples / self._mean_share)).backward()
 
     def step(self) -> None:

@@ -1,0 +1,78 @@
+"""The engine of `paceline.DistributedDataParallel`, which is told of forwards, and never given an optimizer."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.engine import optimizers
+from paceline.engine.backward import Listener
+from paceline.engine.engine import Engine
+from paceline.engine.gradients import PendingGradients
+from paceline.engine.members import Members
+from paceline.engine.optimizer_step import OptimizerStep
+from paceline.plan.options import Options
+
+
+class WrappedEngine(Engine):
+    """It lives for as long as its wrapper does, which has already given every rank the same weights."""
+
+    owns_buffers = False
+
+    def __init__(self, members: Members, options: Options, wrapper: nn.Module) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """Those that have stepped some of the model's parameters."""
+        self.is_stepping = self._expects_backward = False
+        super().__init__(members, options, new_parameters=[])
+
+    def expect_backward(self) -> None:
+        """As under DDP, this holds for the next backward, however its loss was computed, and for no later one."""
+        self._expects_backward = True
+
+    def broadcast_buffers(self) -> None:
+        self.sync.buffers.broadcast(self.sync.buffers.current())
+
+    def _wants_average(self) -> bool:
+        return self._expects_backward
+
+    def _find_optimizer(self) -> Optimizer | None:
+        found = list(self.optimizers)
+        is_suited = len(found) == 1 and optimizers.is_torchs(found[0]) and optimizers.updates_independently(found[0])
+        return found[0] if is_suited else None
+
+    def _build(self, members: Members, new_parameters: list[Tensor]) -> None:
+        super()._build(members, new_parameters)
+        self.sync.listeners.append(_AfterBackward(partial(setattr, self, "_expects_backward", False)))
+
+
+class _AfterBackward(Listener):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def backward_ended(self, gradients: PendingGradients) -> None:
+        self._callback()
+
+
+def step(
+    engines: Iterable[WrappedEngine], algorithm: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
+    """Takes the place of every optimizer's algorithm. A step within another, as of a wrapped optimizer, is ordinary."""
+    ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    engines = [engine for engine in engines if not engine.is_stepping and not ids.isdisjoint(engine.members.model_ids)]
+    if not engines:
+        return algorithm(optimizer, *args, **kwargs)
+    for engine in engines:
+        engine.optimizers.add(optimizer)
+        engine.is_stepping = True
+    try:
+        independent = optimizers.updates_independently(optimizer)
+        return OptimizerStep(engines, optimizer).run(
+            partial(algorithm, optimizer), args, kwargs, independent=independent
+        )
+    finally:
+        for engine in engines:
+            engine.is_stepping = False
