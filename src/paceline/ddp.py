@@ -57,8 +57,8 @@ class DistributedDataParallel(DelegatingDDP):
         """Every rank of the group must call it."""
         from paceline.engine import registry
 
-        obstacle = self._find_feature_of_reducer() or self._find_obstacle()
-        if obstacle := obstacle or registry.release_shared_parameters(self.module):
+        sharing = registry.release_shared_parameters(self.module)
+        if obstacle := self._find_feature_of_reducer() or self._find_obstacle() or sharing:
             self._leave_to_torch(obstacle)
             return
         self._engine = registry.wrap(self, self._options)
@@ -84,7 +84,7 @@ class DistributedDataParallel(DelegatingDDP):
     def _before_forward(self) -> None:
         if self._engine is not None:
             if self._engine.is_closed:
-                self._leave_to_torch("its parameters were wrapped or parallelized again")
+                self._leave_to_torch("its parameters are in another wrapper too, or were parallelized")
         # A copy has no engine until it is trained, since one rank alone may copy the wrapper and evaluate the copy.
         elif torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.module.parameters()):
             if self.module.training:
@@ -152,4 +152,5 @@ def _warn_if_unused() -> None:
 
 @functools.cache
 def _say_once(message: str) -> None:
-    (log.info if dist.get_rank() else log.warning)(message)
+    if dist.get_rank() == 0:
+        log.warning(message)

@@ -277,6 +277,19 @@ def test_wrappers_that_share_parameters():
     check(wrap_twice, "in part", overlaps=False, note=...)
 
 
+def nest_wrappers(run):
+    inner = run.wrap(make_mlp())
+    outer = run.wrap(inner, static_graph=True)
+    optimizer = make_sgd(inner)
+    for net in [inner, outer] * STEPS:
+        run.step(net, optimizer)
+    run.see(*inner.parameters())
+
+
+def test_a_static_graph_around_another_wrapper():
+    check(nest_wrappers, overlaps=False, note=...)
+
+
 def clip_without_the_engine():
     paceline.init()
     paceline.DistributedDataParallel(nn.Embedding(3, 3, sparse=True), max_grad_norm=1.0)

@@ -21,6 +21,7 @@ from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.engine.updater import Updater
 from paceline.engine.verify import Verifier, steps_to_verify
+from paceline.errors import PacelineError
 from paceline.exchange.base import ExchangeOptions
 from paceline.exchange.selector import ExchangeSelector
 from paceline.plan.options import Options
@@ -75,8 +76,13 @@ class Engine(abc.ABC):
         self.options = dataclasses.replace(self.options, update_in_backward=enabled)
         self.updater.policy.update_in_backward = enabled
 
-    def leave_backward_to_ddp(self) -> None:
-        """Torch's DistributedDataParallel around the model has begun a forward, and will average its gradients."""
+    def leave_backward_to_ddp(self, outside: Sequence[str]) -> None:
+        """Torch's DDP has begun a forward, and will average the model's gradients, except for those `outside` it."""
+        if outside:
+            raise PacelineError(
+                f"DistributedDataParallel wraps part of a parallelized model, but not {outside[0]}. "
+                "Remove that wrapper: parallelize averages all of the gradients."
+            )
         self._left_to_ddp = True
         self.warnings.warn_once(
             "the parallelized model runs inside DistributedDataParallel, which now averages its gradients, without "

@@ -249,14 +249,8 @@ def _on_ddp_forward(wrapper: DistributedDataParallel) -> None:
     for engine in _live_engines():
         named = zip(engine.members.names, engine.members.parameters, strict=True)
         inside = {name: id(parameter) in inside_ids for name, parameter in named if parameter.requires_grad}
-        if not any(inside.values()):
-            continue
-        if outside := [name for name, is_inside in inside.items() if not is_inside]:
-            raise PacelineError(
-                f"DistributedDataParallel wraps part of a parallelized model, but not {outside[0]}. "
-                "Remove that wrapper: parallelize averages all of the gradients."
-            )
-        engine.leave_backward_to_ddp()
+        if any(inside.values()):
+            engine.leave_backward_to_ddp([name for name, is_inside in inside.items() if not is_inside])
 
 
 @functools.cache

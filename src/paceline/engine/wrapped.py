@@ -1,7 +1,7 @@
 """The engine of `paceline.DistributedDataParallel`, which is told of forwards, and never given an optimizer."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from paceline.engine.engine import Engine
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.members import Members
 from paceline.engine.optimizer_step import OptimizerStep
+from paceline.errors import PacelineError
 from paceline.plan.options import Options
 
 
@@ -35,6 +36,15 @@ class WrappedEngine(Engine):
 
     def broadcast_buffers(self) -> None:
         self.sync.buffers.broadcast(self.sync.buffers.current())
+
+    def leave_backward_to_ddp(self, outside: Sequence[str]) -> None:
+        """For good, since a reducer with a static graph works on every backward, even without a forward."""
+        if outside and self._expects_backward:
+            raise PacelineError(
+                f"a wrapper that uses torch's own DDP shares some parameters with another, but not {outside[0]}. "
+                "Wrap both models together, as one module."
+            )
+        self.close()
 
     def _wants_average(self) -> bool:
         return self._expects_backward
