@@ -1,6 +1,7 @@
 """`share` gives every rank the file that rank 0 has, and changes no rank's own."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -34,7 +35,8 @@ def test_no_rank_resumes_if_rank_0_has_nothing(tmp_path):
 
 def share_own_folder(folder):
     path = paceline.checkpoint.share(None if os.environ["RANK"] == "2" else folder / os.environ["RANK"])
-    return {str(file.relative_to(path)): file.read_text() for file in path.rglob("*") if file.is_file()}
+    files = filter(Path.is_file, [*path.glob("*"), *path.glob("*/*")])
+    return {str(file.relative_to(path)): file.read_text() for file in files}
 
 
 def test_a_folder_has_rank_0s_files_and_those_that_only_this_rank_has(tmp_path):
@@ -44,6 +46,8 @@ def test_a_folder_has_rank_0s_files_and_those_that_only_this_rank_has(tmp_path):
         for name, text in files.items():
             (path := tmp_path / str(rank) / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
+    (tmp_path / "0/adapter").rename(tmp_path / "elsewhere")
+    (tmp_path / "0/adapter").symlink_to(tmp_path / "elsewhere")
     assert on_ranks(3, share_own_folder, tmp_path) == [first, second | first, first]
     assert {name: (tmp_path / "1" / name).read_text() for name in second} == second
 

@@ -80,3 +80,18 @@ def test_whatever_follows_sees_it_done(then):
 @pytest.mark.parametrize("options", [{}, {"update_in_backward": True}], ids=str)
 def test_an_average_that_begins_late(options):
     check(keep_an_average, "ema", None, 3, **options)
+
+
+def schedule_the_decay(run):
+    model, optimizer, net = run.start()
+    decay = torch.tensor(0.9)
+    averaged = torch.optim.swa_utils.AveragedModel(model, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(decay))
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+        averaged.update_parameters(model)
+        decay.mul_(0.5)
+    run.see(*averaged.parameters())
+
+
+def test_a_decay_that_the_loop_changes_in_place():
+    check(schedule_the_decay, overlaps=None, note=...)

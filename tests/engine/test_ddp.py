@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -220,8 +221,7 @@ def train_a_copy(run, how):
     for _ in range(2):
         run.step(net, optimizer)
     if run.rank == 0:
-        with torch.no_grad():
-            run.see(copy.deepcopy(net).eval()(torch.ones(WIDTH)))
+        run.see(copy.deepcopy(net)(torch.ones(WIDTH)))
     torch.save(net, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False).train(how == "train")
     optimizer = make_sgd(loaded)
@@ -230,9 +230,51 @@ def train_a_copy(run, how):
     run.see(*loaded.parameters())
 
 
-def test_a_pickled_wrapper_trains_on_an_engine_of_its_own():
-    check(train_a_copy, "train")
-    check(train_a_copy, "eval", overlaps=None, note="a copy of the wrapper computes gradients in eval mode")
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_pickled_wrapper_trains_on_an_engine_of_its_own(mode):
+    check(train_a_copy, mode)
+
+
+def do_what_ddp_allows(run, how):
+    model = nn.Sequential(make_mlp(), nn.BatchNorm1d(WIDTH))
+    model[0].register_parameter("frozen", nn.Parameter(torch.ones(2), requires_grad=False))
+    _, optimizer, net = run.start(model)
+    if how == "evaluate first":
+        with torch.inference_mode():
+            run.see(net.eval()(run.batch()))
+        net.train()
+    elif how == "make the state on one rank" and run.rank == 0:
+        get_state_dict(net, optim.Adam(net.parameters()))
+    for step in range(STEPS):
+        run.step(net, optimizer)
+        if step == 2 and how == "convert what is frozen":
+            model[0].frozen.data = model[0].frozen.data.half()
+        elif step == 2 and how == "attach a frozen network on one rank" and run.rank == 0:
+            model[1].probe = nn.Linear(1, 1).requires_grad_(False)
+    run.see(*model[0].parameters())
+    run.models.clear()
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["evaluate first", "make the state on one rank", "convert what is frozen", "attach a frozen network on one rank"],
+)
+def test_what_ddp_allows(how):
+    check(do_what_ddp_allows, how)
+
+
+def add_a_parameter_unannounced(run):
+    model, optimizer, net = run.start()
+    run.step(net, optimizer)
+    model[0]._parameters["extra"] = nn.Parameter(torch.ones(1))
+    run.step(net, optimizer)
+    optimizer.zero_grad()
+    run.backward(model)
+    run.see(model[0].bias.grad)
+
+
+def test_a_backward_that_finds_a_new_parameter_is_the_only_one_averaged():
+    check(add_a_parameter_unannounced, overlaps=None)
 
 
 def ask_for_torchs_reducer(run, how):
@@ -306,11 +348,12 @@ def replace_after_imports():
     framework = sys.modules["framework"] = ModuleType("framework")
     framework.DDP = torchs[0]
     derived = type("Derived", torchs, {})
+    earlier = DistributedDataParallel(make_mlp())
     paceline.replace_ddp(compression="int8")
     ours = paceline.DistributedDataParallel
     assert framework.DDP is nn.parallel.DistributedDataParallel is DistributedDataParallel is ours
     nets = [derived(make_mlp()), ours(make_mlp(), compression="bf16")]
-    assert all(isinstance(net, ours) and isinstance(net, torchs) for net in nets)
+    assert all(isinstance(net, ours) and isinstance(net, torchs) for net in [*nets, earlier])
     chosen = [engine_of(net.module).options.compression for net in nets]
     paceline.replace_ddp()
     return chosen, expected, train("ddp", train_plainly)

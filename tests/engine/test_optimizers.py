@@ -183,6 +183,25 @@ def test_a_declared_optimizer_may_count_and_assign(engine, how):
     check(use_a_declared_optimizer, how, engine=engine, overlaps=None if how == "hold all" else True, note=...)
 
 
+class Derived(optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def count_hooks_of_a_subclass(run):
+    optim.Adam([torch.ones(1)])  # Now the parent's `step` runs hooks too.
+    paceline.declare_independent(Derived)
+    _, optimizer, net = run.start(make_optimizer=lambda model: Derived(model.parameters()))
+    optimizer.register_step_post_hook(lambda *_: run.see("hook"))
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+        run.see(isinstance(optimizer.state, dict))
+
+
+def test_a_declared_subclass_runs_no_hook_with_each_bucket():
+    check(count_hooks_of_a_subclass, engine="wrapper")
+
+
 def test_only_an_optimizer_class_can_be_declared():
     with pytest.raises(InputError, match="takes a subclass"):
         paceline.declare_independent(make_sgd(make_mlp()))

@@ -321,3 +321,17 @@ def test_the_loop_may_write_buffers(how):
 def test_a_forward_that_reads_a_buffer_written_differently_is_an_error(how, writer):
     failures = outcomes_on_ranks(2, train, "paceline", write_buffers_after_step, (how,))
     assert "the loop wrote to shift after backward" in failures[writer].message
+
+
+def zero_through_a_kept_state_dict(run):
+    model, optimizer, net = run.start()
+    kept = model.state_dict()
+    for step in range(STEPS):
+        run.step(net, optimizer)
+        if step == 3:
+            kept["4.weight"].zero_()
+            run.see(model[4].weight)
+
+
+def test_zeroing_a_weight_by_another_name():
+    check(zero_through_a_kept_state_dict)

@@ -1,10 +1,11 @@
 """`paceline launch --replace-ddp` calls `paceline.replace_ddp` in each worker, before the script can use the class."""
 
+import sys
 import venv
 
 import pytest
 
-from tests.launch.runs import by_rank
+from tests.launch.runs import by_rank, finish
 
 NO_EFFECT = "warning: --replace-ddp had no effect"
 
@@ -67,3 +68,20 @@ def test_a_process_that_only_imports_torch_loads_no_engine_and_no_compiler(user)
 def test_a_script_that_calls_replace_ddp_itself_hears_that_it_built_none(user):
     result = user.run("launch", "-n", 2, "python", "-c", "import paceline; paceline.replace_ddp()")
     assert result.stderr.count("replace_ddp had no effect") == 1, result.stderr
+
+
+def test_the_workers_of_spawn_inherit_the_replacement(user):
+    (user.folder / "train.py").write_text("""
+import paceline, torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def work(rank):
+    paceline.init()
+    DDP(torch.nn.Linear(1, 1))
+
+if __name__ == "__main__":
+    paceline.replace_ddp(max_grad_norm=2)
+    torch.multiprocessing.spawn(work)
+""")
+    result = finish(user.start_program(sys.executable, "train.py"))
+    assert "engine, with compression='none', max_grad_norm=2." in result.stderr

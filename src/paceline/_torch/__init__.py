@@ -278,6 +278,11 @@ def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return Optimizer.profile_hook_step(step)
 
 
+def drop_step_hooks(copy: Optimizer) -> None:
+    """A subclass's `super().step()` runs them again."""
+    vars(copy).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+
+
 def step_without_hooks(optimizer: Optimizer, groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> Any:
     """Run the optimizer's algorithm on other groups and state, in a shallow copy of it, which is returned.
 

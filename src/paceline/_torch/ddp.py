@@ -1,10 +1,12 @@
 """Torch's DistributedDataParallel, with a subclass's code in place of its reducer."""
 
 import abc
+import gc
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,6 +44,8 @@ class DelegatingDDP(nn.parallel.DistributedDataParallel):
 
     def _find_feature_of_reducer(self) -> str | None:
         """What the wrapper has been asked to do that needs torch's own reducer, if anything."""
+        if any(isinstance(module, DelegatingDDP.__bases__) for module in self.module.modules()):
+            return "the model contains another DistributedDataParallel"
         if self.mixed_precision is not None:
             return "mixed_precision was given"
         if any(self._build_params_for_reducer()[1]):
@@ -104,6 +108,24 @@ class DelegatingDDP(nn.parallel.DistributedDataParallel):
         if name == "_join_config" and value.enable and self._delegates:
             self._leave_to_torch("join() lets ranks take different numbers of steps")
         super().__setattr__(name, value)
+
+
+def take_torchs_place(ours: type[DelegatingDDP]) -> None:
+    """In every module that has imported torch's class, in classes that derive from it, and in its instances."""
+    (torchs,) = DelegatingDDP.__bases__
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    scopes = [object.__getattribute__(module, "__dict__") for module in modules]  # `vars` would load a lazy module.
+    # In a spawned process, the script's functions have globals that belong to no module.
+    scopes += [found for found in gc.get_referrers(torchs) if type(found) is dict and "__builtins__" in found]
+    for names in scopes:
+        names.update({name: ours for name, value in list(names.items()) if value is torchs})
+    for subclass in list[type](torchs.__subclasses__()):
+        if subclass is not DelegatingDDP:
+            subclass.__bases__ = tuple(ours if base is torchs else base for base in subclass.__bases__)
+    # They keep their reducers, but must go on passing `isinstance`.
+    for found in gc.get_objects() if dist.is_initialized() else ():
+        if type(found) is torchs:
+            found.__class__ = ours
 
 
 class _StandIn:

@@ -1,4 +1,4 @@
-"""Every change that paceline makes to torch's own classes and functions."""
+"""The changes that an engine makes to torch's own classes and functions."""
 
 import functools
 import gc

@@ -44,7 +44,8 @@ def share(path: str | os.PathLike[str] | None) -> Path | None:
 def _list_digests(path: Path) -> dict[str, str]:
     """Of each file, by its name within `path`. That of `path` itself is "."."""
     digests = {}
-    for found in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
+    within = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+    for found in filter(Path.is_file, [path, *sorted(within)]):
         with found.open("rb") as file:
             digests[str(found.relative_to(path))] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests

@@ -1,7 +1,7 @@
 """Runs `AveragedModel.update_parameters` behind each weight's deferred update, instead of waiting for all of them."""
 
 import dis
-import itertools
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from types import CellType, CodeType, FunctionType, SimpleNamespace
@@ -35,32 +35,30 @@ class MovingAverages:
 
     def defer(self, pairs: Sequence[Pair], update: Callable[[list[Pair]], None]) -> list[Pair]:
         """Queue `update` for the pairs whose weight's own update is pending. Returns the others."""
-        step, parameters = self._sync.step, self._sync.parameters
-        averages = {id(weight): average for average, weight in pairs if _can_defer(average, weight)}
-        aliased = guard.find_unguardable(list(averages.values()))
-        deferred, pending = set[int](), set[int]()
+        parameters = self._sync.parameters
         # A weight's latest work comes last, and follows its earlier work.
-        latest = {index: queued for queued in step.updates for index in queued.parameters}
-        for queued in list(step.updates):
-            indices = [i for i in queued.parameters if latest[i] is queued and guard.is_guarded(parameters[i])]
-            pending.update(id(parameters[index]) for index in indices)
-            indices = [
-                i for i in indices if id(parameters[i]) in averages and id(averages[id(parameters[i])]) not in aliased
-            ]
-            if not indices:
-                continue
-            batch = [(averages[id(parameters[index])], parameters[index]) for index in indices]
-            work = self._executor.submit(partial(update, batch), self._sync.names[indices[0]], [queued.work])
-            # The loop may write to a weight, by any of its names, so those wait for the average too.
-            guarded = [*filter(guard.is_guarded, queued.guarded), *(average for average, _ in batch)]
-            for tensor in guarded:
-                guard.guard(tensor, partial(await_update, work, self._warnings))
-            step.updates.append(PendingUpdate(work, indices, guarded, (update, batch)))
-            deferred.update(id(weight) for _, weight in batch)
+        latest = {index: queued for queued in self._sync.step.updates for index in queued.parameters}
+        pending = {index: queued for index, queued in latest.items() if guard.is_guarded(parameters[index])}
+        averages, deferred = _find_deferrable(pairs), set[int]()
+        for queued in list(self._sync.step.updates):
+            if own := [i for i in queued.parameters if pending.get(i) is queued and id(parameters[i]) in averages]:
+                self._queue_behind(queued, {i: (averages[id(parameters[i])], parameters[i]) for i in own}, update)
+                deferred.update(id(parameters[index]) for index in own)
         # Any other guard on a weight only waits to see a forward, and this read must not use it up.
-        idle = set(map(id, parameters)) - pending
+        idle = {id(parameter) for index, parameter in enumerate(parameters) if index not in pending}
         with guard.bypassed():
             return [(a, w.detach() if id(w) in idle else w) for a, w in pairs if id(w) not in deferred]
+
+    def _queue_behind(
+        self, earlier: PendingUpdate, pairs: dict[int, Pair], update: Callable[[list[Pair]], None]
+    ) -> None:
+        batch = list(pairs.values())
+        work = self._executor.submit(partial(update, batch), self._sync.names[min(pairs)], [earlier.work])
+        # The loop may write to a weight, by any of its names, so those wait for the average too.
+        guarded = [*filter(guard.is_guarded, earlier.guarded), *(average for average, _ in batch)]
+        for tensor in guarded:
+            guard.guard(tensor, partial(await_update, work, self._warnings))
+        self._sync.step.updates.append(PendingUpdate(work, list(pairs), guarded, (update, batch)))
 
 
 def update_parameters(
@@ -85,6 +83,13 @@ def update_parameters(
         module=SimpleNamespace(parameters=lambda: averages, buffers=averaged.module.buffers),
     )
     return original(rest, SimpleNamespace(parameters=lambda: weights, buffers=model.buffers))
+
+
+def _find_deferrable(pairs: Sequence[Pair]) -> dict[int, Tensor]:
+    """The averages that a guard can cover, by their weight's `id`."""
+    averages = {id(weight): average for average, weight in pairs if _can_defer(average, weight)}
+    aliased = guard.find_unguardable(list(averages.values()))
+    return {key: average for key, average in averages.items() if id(average) not in aliased}
 
 
 def _can_defer(average: Tensor, weight: Tensor) -> bool:
@@ -120,14 +125,15 @@ def _freeze_rule(averaged: swa_utils.AveragedModel) -> Rule | None:
 
 
 def _freeze(function: Any) -> Callable[..., Any] | None:
-    """One of torch's own rules, or a copy of a function that is mere arithmetic on its arguments and some numbers."""
+    """One of torch's rules, or a copy of a function that is mere arithmetic. Either may hold only plain numbers."""
     if not isinstance(function, FunctionType):
+        return None
+    numbers = [cell.cell_contents for cell in inspect.unwrap(function).__closure__ or ()]
+    if not all(isinstance(number, int | float) for number in (*numbers, *(function.__defaults__ or ()))):
         return None
     if function.__module__ == swa_utils.__name__:
         return function
-    numbers = [cell.cell_contents for cell in function.__closure__ or ()]
-    constants = itertools.chain(numbers, function.__defaults__ or ())
-    if not _is_arithmetic(function.__code__) or not all(isinstance(n, int | float) for n in constants):
+    if not _is_arithmetic(function.__code__):
         return None
     return FunctionType(function.__code__, {}, None, function.__defaults__, tuple(map(CellType, numbers)))
 

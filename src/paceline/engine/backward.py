@@ -112,7 +112,8 @@ class GradientSync:
         self.hooks.check_parameters_unchanged()
         if self.step.sent_gradients is None:
             self.hooks.check_still_attached()
-        self._optimizer_steps += 1
+        if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
+            self._optimizer_steps += 1
         self.consistency.take_digest()
         self.step.close_norms()
         self.step.vote = self._vote(steps=True) or self.step.vote
@@ -241,7 +242,7 @@ class GradientSync:
             step.ready[arrivals[-1]] = DeviceEvent(self._comm.device)
             gradient = self.parameters[arrivals[-1]].grad
             if not self._sends_late and gradient is not None and checks.support().guards:
-                guard.guard(gradient, partial(self._send_late, _READ_IN_BACKWARD))
+                guard.guard(gradient, partial(self._send_late, _READ_IN_BACKWARD), is_gradient=True)
         elif not self._sends_late:
             for index in filter(gradients.note_arrival, arrivals):
                 step.ready[index] = DeviceEvent(self._comm.device)

@@ -124,6 +124,7 @@ class Buffers:
             else:
                 guard.guard(buffer, partial(_note_read, self._read, name))
 
+    @torch.inference_mode(False)  # A first forward may be an evaluation.
     def _stage(self, buffers: Sequence[Tensor]) -> None:
         sizes_bytes = [buffer.nbytes + -buffer.nbytes % ALIGNMENT_BYTES for buffer in buffers]
         self._flat = torch.zeros(sum(sizes_bytes), dtype=torch.uint8, device=self._comm.device)

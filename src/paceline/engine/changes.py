@@ -62,6 +62,10 @@ class ModelChanges:
             return None
         # `functional_call` puts plain tensors in the parameters' places for a while.
         new = members.new_since(self.members)
+        # Under DDP, one rank alone may attach a frozen network, as for a metric.
+        only_grew = self.members.model_ids <= members.model_ids
+        if members.optimizer is None and only_grew and new and not any(p.requires_grad for p in new):
+            return None
         return None if any(id(p) in members.model_ids and not isinstance(p, nn.Parameter) for p in new) else members
 
     def _adopt(self, members: Members) -> None:

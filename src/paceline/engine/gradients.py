@@ -141,7 +141,9 @@ class PendingGradients:
 
     def _guard(self, index: int) -> None:
         works = self.reduction.works[self.layout.bucket_of[index]]
-        guard.guard(self.guarded[index], partial(self._await_average, weakref.ref(self), index, works))
+        guard.guard(
+            self.guarded[index], partial(self._await_average, weakref.ref(self), index, works), is_gradient=True
+        )
 
     @staticmethod
     def _await_average(reference: "weakref.ref[PendingGradients]", index: int, works: list[Work]) -> None:

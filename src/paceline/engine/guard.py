@@ -84,13 +84,18 @@ def _on_operator(func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] 
     return func(*args, **kwargs)
 
 
-def guard(tensor: Tensor, on_touch: OnTouch) -> None:
-    """Call `on_touch` before the next operation that reads or writes the tensor's values."""
+def guard(tensor: Tensor, on_touch: OnTouch, *, is_gradient: bool = False) -> None:
+    """Call `on_touch` before the next operation that reads or writes the tensor's values.
+
+    A gradient has no second name by which it could be read, so zeroing it can be queued.
+    """
     attributes = vars(tensor)
     with _changing_class:
         if "_on_touch" not in attributes:
             _torch.set_class(tensor, _guarded_class(type(tensor)))
         attributes["_on_touch"] = on_touch
+        if is_gradient:
+            attributes["_is_gradient"] = True
 
 
 def is_guarded(tensor: Tensor) -> bool:
@@ -148,6 +153,7 @@ def lift(*tensors: Tensor) -> None:
         for tensor in filter(is_guarded, tensors):
             _torch.set_class(tensor, vars(type(tensor))["plain"])
             del vars(tensor)["_on_touch"]
+            vars(tensor).pop("_is_gradient", None)
             if operations := take_queued(tensor):
                 queues.append((tensor, operations))
         if queues:
@@ -156,7 +162,7 @@ def lift(*tensors: Tensor) -> None:
 
 def _zero_later(tensor: Tensor) -> Tensor:
     """`zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap."""
-    if not is_guarded(tensor) or tensor.requires_grad:
+    if "_is_gradient" not in vars(tensor) or tensor.requires_grad:
         return touch(tensor).zero_()
     queue([tensor], _torch.foreach_zero)
     return tensor

@@ -32,7 +32,8 @@ class GradientHooks:
         on_trigger: Callable[[], None],
     ) -> None:
         self._parameters, self._names = parameters, names
-        self._kinds = self._parameter_kinds()
+        with guard.bypassed():
+            self._kinds = list(map(_kind_of, parameters))
         self._arrived: list[int] = []
         self._accumulators = {
             index: _torch.accumulator_of(parameter)
@@ -57,11 +58,13 @@ class GradientHooks:
 
     def check_parameters_unchanged(self) -> None:
         """Autograd drops a parameter's hooks when it is converted, and its gradient would stay local."""
-        for name, kind, now in zip(self._names, self._kinds, self._parameter_kinds(), strict=True):
-            if now != kind:
-                raise PacelineError(
-                    f"{name} changed from {kind} to {now} after parallelize. Move and convert the model before it."
-                )
+        with guard.bypassed():
+            for name, kind, parameter in zip(self._names, self._kinds, self._parameters, strict=True):
+                if parameter.requires_grad and (now := _kind_of(parameter)) != kind:
+                    raise PacelineError(
+                        f"{name} changed from {kind} to {now} after parallelize or DistributedDataParallel. "
+                        "Move and convert the model before that call."
+                    )
 
     def check_still_attached(self) -> None:
         """For a step that had no backward: converting a model and converting it back leaves no other trace."""
@@ -69,18 +72,14 @@ class GradientHooks:
             parameter = self._parameters[index]
             if parameter.grad is not None and _torch.accumulator_of(parameter) is not accumulator:
                 raise PacelineError(
-                    f"{self._names[index]} was moved or converted after parallelize, so its gradient was not averaged. "
-                    "Convert a copy.deepcopy of the model instead."
+                    f"{self._names[index]} was moved or converted after parallelize or DistributedDataParallel, so its "
+                    "gradient was not averaged. Convert a copy.deepcopy of the model instead."
                 )
 
     def close(self) -> None:
         for handle in (*self._triggers, *self._arrival_hooks):
             handle.remove()
         self._accumulators.clear()  # One that outlived a change of its parameter's shape would refuse the new shape.
-
-    def _parameter_kinds(self) -> list[tuple[object, ...]]:
-        with guard.bypassed():
-            return [(p.dtype, p.device, p.shape) for p in self._parameters]
 
     def _hook_arrivals(self, on_new_task: Callable[[], None]) -> list[RemovableHandle]:
         note, current_task = self._arrived.append, _torch.current_task_id
@@ -98,6 +97,10 @@ class GradientHooks:
 
             handles.append(accumulator.register_prehook(note_arrival))
         return handles
+
+
+def _kind_of(parameter: Tensor) -> tuple[object, ...]:
+    return parameter.dtype, parameter.device, parameter.shape
 
 
 class RunningBackward:

@@ -89,6 +89,10 @@ class AwaitedState(UserDict[Any, Any]):
             optimizer.state = self._state
         return self._state
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._state)
+
     def __missing__(self, parameter: Tensor) -> Any:
         return self.data[parameter]
 

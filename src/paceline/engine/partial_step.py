@@ -42,6 +42,7 @@ def snapshot(optimizer: optim.Optimizer) -> optim.Optimizer:
     """A shallow copy. A `GradScaler` gives a fused optimizer attributes that last only for the call of `step()`."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), state=None)
+    _torch.drop_step_hooks(copy)
     return copy
 
 

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.engine import optimizers
+from paceline.engine import optimizers, oracle
 from paceline.engine.backward import Listener
 from paceline.engine.engine import Engine
 from paceline.engine.gradients import PendingGradients
+from paceline.engine.hooks import GradientHooks, RunningBackward
 from paceline.engine.members import Members
 from paceline.engine.optimizer_step import OptimizerStep
 from paceline.errors import PacelineError
@@ -49,6 +50,11 @@ class WrappedEngine(Engine):
     def _wants_average(self) -> bool:
         return self._expects_backward
 
+    def _should_average(self) -> bool:
+        should_average = super()._should_average()
+        self._expects_backward &= should_average  # Otherwise this backward's gradients are averaged in another way.
+        return should_average
+
     def _find_optimizer(self) -> Optimizer | None:
         found = list(self.optimizers)
         is_suited = len(found) == 1 and optimizers.is_torchs(found[0]) and optimizers.updates_independently(found[0])
@@ -65,6 +71,29 @@ class _AfterBackward(Listener):
 
     def backward_ended(self, gradients: PendingGradients) -> None:
         self._callback()
+
+
+class LateStart:
+    """For a copy of a wrapper. One rank alone may copy it and run it, so only a backward shows that all ranks are here.
+
+    `start` makes the engine as that backward ends. It must be a method.
+    """
+
+    def __init__(self, module: nn.Module, start: Callable[[], WrappedEngine]) -> None:
+        members = Members(module, None)
+        self._start = weakref.WeakMethod(start)
+        self._backward: RunningBackward | None = None
+        self._hooks = GradientHooks(members.parameters, members.names, self._on_gradient, self._on_gradient)
+
+    def _on_gradient(self) -> None:
+        if self._backward is None or self._backward.was_abandoned():
+            self._backward = RunningBackward(self._on_end)
+
+    def _on_end(self) -> None:
+        self._hooks.close()
+        if (start := self._start()) is not None:
+            members = start().members
+            oracle.average_in_place(members.parameters, members.group)
 
 
 def step(
