@@ -31,10 +31,10 @@ parser.add_argument("--loads", type=int, nargs="+", choices=[1, 15], default=[1,
 args = parser.parse_args()
 
 
-def train(cluster, model, steps, *flags):
+def train(cluster, model, steps, *flags, extra=()):
     script = [Path(__file__).with_name("trainer_script.py"), model, "--steps", steps, "--batch", args.batch]
     launch = [sys.executable, "-m", "paceline", "launch", *cluster.flags(), "--env", "OMP_NUM_THREADS=1", *flags]
-    result = subprocess.run(cluster.on(0, *launch, "python", *script), capture_output=True, text=True)
+    result = subprocess.run(cluster.on(0, *launch, "python", *script, *extra), capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
     for note in re.findall(r"\] (paceline: .*)", result.stderr):
@@ -54,7 +54,7 @@ with tempfile.TemporaryDirectory() as folder, ssh_cluster(2, Path(folder, "clust
         allow_patterns=["config.json", "merges.txt", "model.safetensors", "tokenizer*.json", "vocab.json"],
         local_dir=Path(folder, "model"),
     )
-    unlimited = train(cluster, model, args.steps)
+    unlimited = train(cluster, model, args.steps, extra=["--time-compute"])
     compute_seconds = median(unlimited["compute_seconds"][1:])
     print(
         f"Forward and backward take {compute_seconds:.2f} s. DDP's held-out loss is {unlimited['held_out_loss']:.4f}."

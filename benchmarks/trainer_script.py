@@ -14,6 +14,7 @@ parser.add_argument("model")
 parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--batch", type=int, required=True)
 parser.add_argument("--length", type=int, default=64)
+parser.add_argument("--time-compute", action="store_true", help="also time forward and backward")
 args = parser.parse_args()
 
 tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)("".join(topics.values()), verbose=False).input_ids)
@@ -30,8 +31,8 @@ class Clock(TrainerCallback):
 
 
 model = AutoModelForCausalLM.from_pretrained(args.model)
-# The first layer's gradient is the last that backward computes.
-model.get_input_embeddings().weight.register_hook(lambda _: backward_ends.append(time.perf_counter()))
+if args.time_compute:  # The first layer's gradient is the last that backward computes.
+    model.get_input_embeddings().weight.register_hook(lambda _: backward_ends.append(time.perf_counter()))
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
@@ -48,7 +49,7 @@ with tempfile.TemporaryDirectory() as folder:
         "losses": [log["loss"] for log in trainer.state.log_history if "loss" in log],
         "held_out_loss": trainer.evaluate()["eval_loss"],
         "step_ends": step_ends,
-        "compute_seconds": [end - start for start, end in zip(step_starts, backward_ends, strict=True)],
+        "compute_seconds": [end - start for start, end in zip(step_starts, backward_ends, strict=args.time_compute)],
         "gradient_bytes": sum(parameter.nbytes for parameter in model.parameters()),
     }
 if trainer.is_world_process_zero():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer, swa_utils
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from paceline import _torch
@@ -84,6 +85,21 @@ class Patches:
         for kind in type(optimizer).__mro__ if self._is_new((type(optimizer), "steps")) else ():
             if (cell := find_step_algorithm(kind)) is not None:
                 self._wrap(cell, "cell_contents", torch.compiler.disable(replacement))
+
+    def hook_backwards(self, add_hooks: Callable[[Tensor], Iterable[RemovableHandle]]) -> None:
+        """`add_hooks` gets the loss of each ordinary backward. Its hooks last for that backward."""
+
+        def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            # `Tensor.backward` passes the gradient, `retain_graph` and `create_graph` by position.
+            is_ordinary = (
+                len(args) <= 3 and not any(args[2:]) and not kwargs.get("create_graph") and kwargs.get("inputs") is None
+            )
+            with ExitStack() as hooks:
+                for handle in add_hooks(tensors) if is_ordinary and type(tensors) is Tensor else ():
+                    hooks.callback(handle.remove)
+                return original(tensors, *args, **kwargs)
+
+        self._wrap(torch.autograd, "backward", torch.compiler.disable(backward, recursive=False))
 
     def track_loss_scale(self) -> None:
         """A scaler tells the optimizer its scale only after the exchange, and torch offers no hook before that."""

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from paceline import telemetry
 from paceline._torch import checks, patches
@@ -88,6 +89,7 @@ class GradientSync:
         modules = list(members.modules.values())
         self._selector = ExchangeSelector(comm, self._control, self.parameters, self.names, modules, options, warnings)
         self._reducer = Reducer(self._selector)
+        self.has_tied_embeddings = bool(self._selector.tied.wanted)
         self._shares_nccl = comm.uses_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
 
         # What earlier steps have shown.
@@ -123,6 +125,11 @@ class GradientSync:
         self._teach_selector()
         return self._selector
 
+    def hook_tied_embeddings(self, loss: Tensor) -> list[RemovableHandle]:
+        """Call just before a backward of this loss, and remove the hooks after it."""
+        with guard.bypassed():
+            return self.hooks.hook_first_parts(loss, self._selector.tied.wanted, self._on_first_part)
+
     def close(self) -> None:
         """Stop averaging. Nothing may be pending."""
         self.hooks.close()
@@ -146,6 +153,7 @@ class GradientSync:
         if synchronised := self._should_average():
             self._vote(steps=False)
         self.buffers.stop_watching()
+        self._selector.tied.forget_parts()
         for listener in self.listeners:
             listener.before_backward(self.step)
         self.settle()
@@ -171,7 +179,7 @@ class GradientSync:
 
     def _check_previous(self, previous: Step) -> None:
         if previous.running is not None:  # An exception ended it.
-            if previous.gradients is not None and previous.gradients.reduction.loaded:
+            if previous.gradients is not None and previous.gradients.reduction.sendable:
                 raise PacelineError(
                     "an exception ended the last backward after some of its gradients were sent, so the ranks are out "
                     "of step. Restart the job. To be able to retry a backward, run it under model.no_sync()."
@@ -231,6 +239,17 @@ class GradientSync:
 
     # During a backward
 
+    def _on_first_part(self, index: int, part: Tensor) -> None:
+        self._on_new_task()
+        step = self.step
+        if step.running is None or not step.synchronised or index in step.arrivals or not self._trainable[index]:
+            return
+        self._selector.tied.offer(index, part)
+        if step.gradients is not None and not self._sends_late:
+            step.gradients.load_first_part(index)
+            step.ready[index] = DeviceEvent(self._comm.device)
+            self._send(step, step.gradients)
+
     def _on_trigger(self) -> None:
         step = self.step
         if step.running is None:
@@ -245,10 +264,13 @@ class GradientSync:
                 guard.guard(gradient, partial(self._send_late, _READ_IN_BACKWARD), is_gradient=True)
         elif not self._sends_late:
             for index in filter(gradients.note_arrival, arrivals):
-                step.ready[index] = DeviceEvent(self._comm.device)
-            for number in gradients.reduction.send():
-                for listener in self.listeners:
-                    listener.bucket_sent(step, gradients, number)
+                step.ready.setdefault(index, DeviceEvent(self._comm.device))
+            self._send(step, gradients)
+
+    def _send(self, step: Step, gradients: PendingGradients) -> None:
+        for number in gradients.reduction.send():
+            for listener in self.listeners:
+                listener.bucket_sent(step, gradients, number)
 
     def _take_arrivals(self, step: Step) -> list[int]:
         """The parameters that have got their first gradient of this backward since the last call."""
@@ -325,7 +347,8 @@ class GradientSync:
             gradients = self._begin_reduction(step, metadata.merged.arrivals)
             gradients.load_the_rest()
             gradients.reduction.send()
-        gradients.reduction.share_norms(self._on_device)
+        gradients.reduction.finish(self._on_device)
+        self._selector.tied.forget_parts()
         self._reducer.measure_later(gradients.reduction, step.began, step.ready)
         step.norms = gradients.complete(metadata, self._warnings, step.asked_norms)
         self._awaiting_vote = step

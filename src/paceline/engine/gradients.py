@@ -49,6 +49,15 @@ class PendingGradients:
             self._load(number)
         return not self._missing[number]
 
+    def load_first_part(self, index: int) -> None:
+        """A kept gradient may be in the bucket's memory, where autograd is yet to add to it."""
+        gradient = self._parameters[index].grad
+        if gradient is not None and self.layout.buckets[self.layout.bucket_of[index]].views[index].holds(gradient):
+            if not self._can_guard or id(gradient) in self._aliased:
+                return
+            gradient.data = gradient.data.clone()
+        self.reduction.load_first_part(index)
+
     def load_the_rest(self) -> list[int]:
         """Returns the most urgent parameter of each bucket that was left."""
         rest = [number for number in range(len(self.layout.buckets)) if number not in self.reduction.loaded]

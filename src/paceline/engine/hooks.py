@@ -3,6 +3,8 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -15,6 +17,8 @@ from paceline.engine import guard
 from paceline.engine.overlap_warnings import is_users
 from paceline.errors import PacelineError
 from paceline.runtime.process import main_frame
+
+_NODES_NEAR_LOSS = 64
 
 
 class GradientHooks:
@@ -49,6 +53,26 @@ class GradientHooks:
         for handle in self._triggers:
             handle.remove()
         self._triggers = [self._accumulators[index].register_hook(self._on_trigger) for index in indices]
+
+    def hook_first_parts(
+        self, loss: Tensor, indices: Iterable[int], on_part: Callable[[int, Tensor], None]
+    ) -> list[RemovableHandle]:
+        """Call `on_part` with the share of each parameter's gradient that the layer nearest to the loss computes."""
+        wanted = {self._accumulators[i]: i for i in indices if not _torch.has_gradient_hooks(self._parameters[i])}
+        nodes, handles = [] if loss.grad_fn is None else [loss.grad_fn], []
+
+        @torch.compiler.disable
+        def hook(index: int, position: int, gradients: Sequence[Tensor | None], _outputs: Any) -> None:
+            if (part := gradients[position]) is not None and part.layout == torch.strided:
+                on_part(index, part)
+
+        for node in islice(nodes, _NODES_NEAR_LOSS):  # The list grows, breadth first.
+            for position, (following, _) in enumerate(node.next_functions if wanted else ()):
+                if following in wanted:
+                    handles.append(node.register_hook(partial(hook, wanted.pop(following), position)))
+                elif following is not None and following not in nodes:
+                    nodes.append(following)
+        return handles
 
     def take_arrivals(self) -> list[int]:
         """The parameters that autograd has come to since the last call, in order."""

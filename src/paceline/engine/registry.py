@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from paceline import _torch
 from paceline._torch import checks, patches
@@ -79,6 +80,8 @@ def _add(members: Members, make: Callable[[Members], AnyEngine]) -> AnyEngine:
         members = Members(members.model, members.optimizer, claimed, group=members.group)
     engine = _engines[next(_engine_numbers)] = make(members)
     engine.patches.call_before_ddp_forward(_on_ddp_forward)
+    if engine.sync.has_tied_embeddings:
+        engine.patches.hook_backwards(_hook_tied_embeddings)
     if checks.support().guards:
         engine.patches.track_state_dicts()
     if checks.support().stock_calls:
@@ -160,6 +163,10 @@ def _forbid_local_steps(superseded: Members, successor: Members) -> None:
                 )
 
     superseded.optimizer.register_step_pre_hook(check)
+
+
+def _hook_tied_embeddings(loss: Tensor) -> list[RemovableHandle]:
+    return [handle for engine in _live_engines() for handle in engine.sync.hook_tied_embeddings(loss)]
 
 
 def _known_norms() -> list[GradientNorms]:

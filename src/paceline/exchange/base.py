@@ -90,7 +90,9 @@ class Exchange(abc.ABC, Generic[Part]):
     """
 
     sliced: ClassVar[bool] = True
-    """Whether tensors share buckets, whose slices go in the planned order. Otherwise each goes whole, once loaded."""
+    """Whether buckets are cut into slices, which go in the planned order. Otherwise each goes whole, once loaded."""
+    shares_buckets: ClassVar[bool] = True
+    """Otherwise each tensor has a bucket to itself."""
     sent_share: ClassVar[float] = 1.0
     """How much of a slice the plan should expect it to send, compared with the exchange that takes most tensors."""
 

@@ -38,7 +38,7 @@ class FactoredGradient(NamedTuple):
 class Factors(Exchange[FactoredGradient]):
     """Runs on a Gloo thread even beside NCCL, since factors are small and the ranks' answers decide what follows."""
 
-    sliced = False
+    sliced = shares_buckets = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -38,8 +38,11 @@ class SharedNorms:
             for share in shares:
                 start, stop = max(extent.start, offset + share.start), min(extent.stop, offset + share.stop)
                 if start < stop:
-                    values, position = bucket.real[start:stop], start - extent.start
-                    self._parts[index, position] = [_norm_of_part(values, position, order) for order in self.orders]
+                    self.measure_part(index, start - extent.start, bucket.real[start:stop])
+
+    def measure_part(self, index: int, position: int, values: Tensor) -> None:
+        """`values` begin at that position in the tensor."""
+        self._parts[index, position] = [_norm_of_part(values, position, order) for order in self.orders]
 
     def share(self, channel: Channel, after: Sequence[Work]) -> None:
         """`after` are the tasks that call `measure`, and `channel` joins all ranks."""
@@ -70,9 +73,11 @@ def _norm_of_part(values: Tensor, position: int, order: float) -> Tensor:
     On a CPU, torch keeps running float32 sums of the squares, and loses more of each square as the sums grow: 0.03% of
     the norm for ten million values. DDP clips by that norm, so the sums start here about where they would have stood.
     """
+    if order == 2 and values.is_cpu and values.dtype == torch.float32 and len(values) >= _SHORT_VALUES:
+        each_earlier = vector_norm(values) * math.sqrt(position / len(values) / _VECTOR_LANES)
+        earlier = each_earlier.expand(_VECTOR_LANES)
+        added: Tensor = vector_norm(torch.cat([earlier, values])).double().square() - earlier.double().square().sum()
+        if 0 < added < math.inf:
+            return added.sqrt()
     exact: Tensor = vector_norm(values, order, dtype=torch.float64)
-    if order != 2 or not values.is_cpu or values.dtype != torch.float32 or len(values) < _SHORT_VALUES:
-        return exact
-    earlier = values.new_ones(_VECTOR_LANES) * (float(exact) * math.sqrt(position / len(values) / _VECTOR_LANES))
-    added = vector_norm(torch.cat([earlier, values])).double().square() - earlier.double().square().sum()
-    return added.sqrt() if 0 < added < math.inf else exact
+    return exact

@@ -22,6 +22,7 @@ from paceline.exchange.base import Context, Exchange
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.norms import SharedNorms
 from paceline.exchange.selector import ExchangeSelector
+from paceline.exchange.tied import Rest, TiedEmbeddings
 from paceline.plan import buckets
 from paceline.plan.order import Measurement, Phase, Tuner, busy_seconds
 from paceline.runtime.collectives import checksum
@@ -88,7 +89,7 @@ class Layout:
         for index in sorted(exchange_of, key=lambda index: (-self.priorities[index], index)):
             tensor, exchange = context.tensors[index], exchange_of[index]
             # A tensor that is ready only at the very end would hold up the others in its bucket.
-            kind = (exchange, tensor.dtype, self.priorities[index] > 0) if exchange.sliced else index
+            kind = (exchange, tensor.dtype, self.priorities[index] > 0) if exchange.shares_buckets else index
             # A codec's block has one scale, which would not suit two tensors.
             alignment_bytes = buckets.ALIGNMENT_BYTES if self.compression.codec is None else BLOCK * tensor.itemsize
             specs.append(buckets.GradientSpec(index, tensor.nbytes, kind, alignment_bytes))
@@ -108,12 +109,17 @@ class Reduction:
         self.is_first = is_first
         """Whether the layout is new."""
         self.loaded: set[int] = set()
+        self.sendable: set[int] = set()
+        """The loaded buckets, and those whose first part is."""
+        self._tied = {number: each for number, each in enumerate(layout.exchanges) if isinstance(each, TiedEmbeddings)}
         self.works: list[list[Work]] = [[] for _ in layout.buckets]
         # Every rank must start each queue's collectives in this order.
         self._queues = (
             deque((number, piece, 0, Phase.BOTH) for number, piece in layout.whole_buckets),
             deque((*layout.slices[send.slice], send.channel, send.phase) for send in self.plan.sends),
         )
+        self._own_first_parts: dict[int, list[range]] = {number: [] for number in self._tied}  # measured with the rest
+        self._lone_gathers: deque[Work] = deque(maxlen=self.plan.channels + 1)
         self._ungathered = layout.slice_counts.copy()
         # By the slice's key.
         self._reduces: dict[str, Work] = {}
@@ -122,25 +128,42 @@ class Reduction:
     def load(self, number: int, tensors: Mapping[int, Tensor | None]) -> None:
         """Take in this rank's version of each of a bucket's tensors. None counts as zeros."""
         self.loaded.add(number)
+        self.sendable.add(number)
         with torch.no_grad():
             self.layout.exchanges[number].load(self.layout.buckets[number], tensors)
+
+    def load_first_part(self, index: int) -> None:
+        """Let a tied embedding's slices go, with the part that its exchange was offered. `load` must still follow."""
+        if (number := self.layout.bucket_of.get(index)) in self._tied:
+            self.sendable.add(number)
+            with torch.no_grad():
+                self._tied[number].load_first_part(self.layout.buckets[number])
 
     def send(self) -> list[int]:
         """Start phases in the planned order, up to the first that is not loaded. Returns the buckets now all sent."""
         sent = []
         for queue in self._queues:
-            while queue and queue[0][0] in self.loaded:
+            while queue and queue[0][0] in self.sendable:
                 number, piece, channel, phase = queue.popleft()
-                self.works[number].append(self._start(self.layout.exchanges[number], piece, channel, phase))
+                self.works[number].append(self._start(number, piece, channel, phase))
                 self._ungathered[number] -= Phase.GATHER in phase
-                if not self._ungathered[number]:
+                if not self._ungathered[number] and number not in self._tied:
                     sent.append(number)
         return sent
 
-    def share_norms(self, channel: Channel) -> None:
+    def finish(self, channel: Channel) -> None:
         """Call once everything has been sent, with a channel of all ranks on the tensors' device."""
+        rests = {number: exchange.rest_of(self.layout.buckets[number]) for number, exchange in self._tied.items()}
+        reduces = list(self._reduces.values())
+        for number, rest in rests.items():
+            channel.submit(rest.average, self._name_of(number))
+            if self.norms is not None:
+                channel.submit(partial(self._measure_with, rest, number, self.norms), self._name_of(number), reduces)
         if self.norms is not None:
-            self.norms.share(channel, after=list(self._reduces.values()))
+            self.norms.share(channel, after=reduces)
+        for number, rest in rests.items():
+            add = self._gathers[f"rest {number}"] = partial(rest.add_average_to, self._only_average(number))
+            self.works[number].append(channel.submit(add, self._name_of(number), self.works[number].copy()))
 
     def average_of(self, index: int) -> Tensor:
         """Where the tensor's average is, once its bucket has been waited for."""
@@ -175,15 +198,34 @@ class Reduction:
             ready_seconds[index] = event.seconds_since(began)
         return Timing(self.plan.channels, max(wire_seconds, 1e-9) / max(self.layout.sliced_bytes, 1), ready_seconds)
 
-    def _start(self, exchange: Exchange[Any], piece: BucketSlice, channel: int, phase: Phase) -> Work:
-        name, gathers, norms = self.layout.names[piece.bucket.members[0]], self._gathers, self.norms
+    def _name_of(self, number: int) -> str:
+        return self.layout.names[self.layout.buckets[number].members[0]]
+
+    def _only_average(self, number: int) -> Tensor:
+        return self.average_of(self.layout.buckets[number].members[0])
+
+    def _measure_with(self, rest: Rest, number: int, norms: SharedNorms, _group: Any) -> None:
+        table = self._only_average(number)
+        for share in self._own_first_parts[number]:
+            if span := range(share.start, min(share.stop, table.numel())):
+                norms.measure_part(self.layout.buckets[number].members[0], span.start, rest.sum_with(table, span))
+
+    def _start(self, number: int, piece: BucketSlice, channel: int, phase: Phase) -> Work:
+        exchange, name, gathers, norms = self.layout.exchanges[number], self._name_of(number), self._gathers, self.norms
         if phase is Phase.GATHER:
-            return exchange.submit(lambda group: gathers[piece.key](group), channel, name, [self._reduces[piece.key]])
-        part = exchange.prepare(piece)
+            # Otherwise a channel whose connections happen to be faster would run ahead to slices that can wait.
+            window = self._lone_gathers
+            after = [self._reduces[piece.key], *([window[0]] if len(window) == window.maxlen else [])]
+            window.append(exchange.submit(lambda group: gathers[piece.key](group), channel, name, after))
+            return window[-1]
+        part, own_first_parts = exchange.prepare(piece), self._own_first_parts.get(number)
 
         def reduce(group: Any) -> None:
             reduced = exchange.reduce(part, group)
-            if norms is not None:
+            if own_first_parts is not None:
+                offset = piece.span.start
+                own_first_parts.extend(range(offset + own.start, offset + own.stop) for own in reduced.own())
+            elif norms is not None:
                 norms.measure(piece, reduced.own())
             if phase is Phase.BOTH:
                 reduced.gather(group)

@@ -16,11 +16,12 @@ from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import Compression, GradientSlice, find_embeddings
 from paceline.exchange.factors import Factors
 from paceline.exchange.servers import Servers
+from paceline.exchange.tied import TiedEmbeddings
 from paceline.exchange.used_rows import UsedRows
 from paceline.log import Warner
 from paceline.plan.choice import choose_compression
 
-EXCHANGES: tuple[type[Exchange[Any]], ...] = (Factors, UsedRows, Servers, CodedAllReduce, AllReduce)
+EXCHANGES: tuple[type[Exchange[Any]], ...] = (TiedEmbeddings, Factors, UsedRows, Servers, CodedAllReduce, AllReduce)
 """Each takes the tensors that it wants, in this order. The last takes all that are left."""
 
 # A first backward may also compile kernels or tune cuDNN, and would promise more time than there is.
@@ -58,6 +59,7 @@ class ExchangeSelector:
         first = self._new_compression("none" if self._automatic else compression)
         self.context = Context(comm, topology, options, tensors, names, modules, warner, first)
         self.exchanges = [kind(self.context) for kind in EXCHANGES]
+        self.tied = next(exchange for exchange in self.exchanges if isinstance(exchange, TiedEmbeddings))
         self._bytes_per_second = measure_link(self.context, control) if self._automatic else 0.0
         self._metadata_sizes: list[int] = []
         self._backward_seconds: list[float] = []

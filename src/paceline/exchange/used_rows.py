@@ -22,10 +22,7 @@ class UsedRows(AllReduce):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # A GPU's host has to wait to learn the number of rows, which only a link between hosts makes worthwhile.
-        is_worthwhile = context.comm.world_size > 1 and (len(context.comm.hosts) > 1 or not context.comm.uses_nccl)
-        tables = _find_untied_embeddings(context) if is_worthwhile else set()
-        self._tables = {index for index in tables if context.tensors[index].nbytes >= _LEAST_BYTES}
+        self._tables = find_large_embeddings(context, tied=False)
 
     def select(self, remaining: Set[int]) -> Set[int]:
         return self._tables & remaining if self.is_exact else frozenset()
@@ -49,15 +46,19 @@ class UsedRows(AllReduce):
         return Reduced.everywhere(len(part.values), leaders)
 
 
-def _find_untied_embeddings(context: Context) -> set[int]:
-    """A weight that another kind of layer shares, such as a language model's head, has a gradient in every row."""
+def find_large_embeddings(context: Context, *, tied: bool) -> set[int]:
+    """Those worth sending by rows. A tied one is shared with another kind of layer, such as a language model's head."""
+    # A GPU's host has to wait to learn the number of rows, which only a link between hosts makes worthwhile.
+    if context.comm.world_size == 1 or (len(context.comm.hosts) == 1 and context.comm.uses_nccl):
+        return set()
     in_embeddings, elsewhere = set[int](), set[int]()
     for module in context.modules:
         users = in_embeddings if isinstance(module, nn.Embedding | nn.EmbeddingBag) else elsewhere
         users.update(map(id, module.parameters(recurse=False)))
-    untied = in_embeddings - elsewhere
+    chosen = in_embeddings & elsewhere if tied else in_embeddings - elsewhere
     return {
         index
         for index, tensor in enumerate(context.tensors)
-        if id(tensor) in untied and tensor.dim() == 2 and tensor.is_contiguous() and not tensor.is_complex()
+        if id(tensor) in chosen and tensor.dim() == 2 and tensor.is_contiguous() and not tensor.is_complex()
+        if tensor.nbytes >= _LEAST_BYTES
     }
