@@ -17,7 +17,7 @@ from paceline.exchange.base import Context
 from paceline.exchange.buckets import Bucket
 from paceline.exchange.used_rows import find_large_embeddings
 
-_MOST_ROWS_SHARE = 0.25  # Those rows are sent twice.
+_MOST_ROWS_SHARE = 0.1  # Those rows are sent twice, and more would cost what the earlier start gains.
 _HEAPS_EXPONENT = 0.7  # A text that is n times as long has about n ** 0.7 times as many different tokens.
 
 
