@@ -89,3 +89,12 @@ def test_misleading_steps_barely_move_the_plan(misleading):
 
 def test_overlapping_intervals_count_once():
     assert busy_seconds([(5, 6), (0, 2), (1, 3), (1.5, 2.5)]) == 4
+
+
+def test_a_slice_that_can_wait_leaves_the_link_clear_for_the_last_gradient():
+    ready_seconds, wire_seconds = [10, 9.5, 0, 0], [0.1, 0.1, 6, 4]
+
+    def order(quiet_seconds):
+        return [send.slice for send in plan_sends(ready_seconds, wire_seconds, 1, 4, 0, quiet_seconds).sends]
+
+    assert (order(0), order(1)) == ([2, 3, 0, 1], [2, 1, 0, 3])

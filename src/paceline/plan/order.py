@@ -1,10 +1,12 @@
 """The order in which every rank starts the slices, and on which channel. A poor order costs only time."""
 
 import heapq
+import math
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Sequence
 from enum import Flag
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -45,6 +47,7 @@ def plan_sends(
     channels: int,
     open_channels: int,
     gather_share: float = 0.0,
+    quiet_seconds: float = 0.0,
 ) -> Plan:
     """Simulate a link that always takes the ready slice with the lowest index, which forward needs soonest.
 
@@ -52,12 +55,14 @@ def plan_sends(
 
     Slices are spread over `channels` channels at a time. The first layers' gradients are ready last and needed first,
     so they go on unused ones of the `open_channels`, where they do not queue behind earlier slices.
+    They would still share the link's own queue, so no earlier slice is sent in the last `quiet_seconds` of backward.
     """
     last_ready_seconds = max(ready_seconds, default=0.0)
     moves_seconds = [share * last_ready_seconds for share in _MOVES[open_channels // channels]]
+    quiet_from = last_ready_seconds - quiet_seconds if quiet_seconds > 0 else math.inf
     coming = sorted(range(len(ready_seconds)), key=lambda index: ready_seconds[index], reverse=True)
     ready: list[tuple[bool, int]] = []  # whether only the gather is left, and the slice
-    carried_seconds = [0.0] * channels
+    carried_seconds = [0.0] * open_channels
     sends: list[Send] = []
     now, moves = 0.0, 0
     while coming or ready:
@@ -65,9 +70,15 @@ def plan_sends(
             now = max(now, ready_seconds[coming[-1]])
         while coming and ready_seconds[coming[-1]] <= now:
             heapq.heappush(ready, (False, coming.pop()))
-        gathers, index = heapq.heappop(ready)
+        gathers, index = ready[0]
+        seconds = wire_seconds[index] * (gather_share if gathers else 1 - gather_share)
+        can_wait = ready_seconds[index] < quiet_from and (gathers or not gather_share)
+        if coming and can_wait and now + seconds > quiet_from:
+            now = ready_seconds[coming[-1]]
+            continue
+        heapq.heappop(ready)
         moves = max(moves, bisect(moves_seconds, ready_seconds[index]))
-        channel = moves * channels + carried_seconds.index(min(carried_seconds))
+        channel = min(range(moves * channels, (moves + 1) * channels), key=carried_seconds.__getitem__)
         if not gather_share:
             sends.append(Send(index, channel))
         elif not gathers:
@@ -77,8 +88,7 @@ def plan_sends(
             sends[-1] = sends[-1]._replace(phase=Phase.BOTH)
         else:
             sends.append(Send(index, channel, Phase.GATHER))
-        seconds = wire_seconds[index] * (gather_share if gathers else 1 - gather_share)
-        carried_seconds[sends[-1].channel % channels] += seconds
+        carried_seconds[sends[-1].channel] += seconds
         now += seconds
     return Plan(sends, channels, now - last_ready_seconds)
 
@@ -89,7 +99,7 @@ def backward_order(slice_count: int, channels: int, *, gathers_last: bool = Fals
     sends = [Send(index, index % channels, phase) for index in reversed(range(slice_count))]
     if gathers_last:
         sends += [Send(index, index % channels, Phase.GATHER) for index in range(slice_count)]
-    return Plan(sends, channels, float("inf"))
+    return Plan(sends, channels, math.inf)
 
 
 class Measurement(NamedTuple):
@@ -129,7 +139,13 @@ class Tuner:
             return backward_order(len(self._sizes_bytes), channels, gathers_last=gather_share > 0)
         ready_seconds = [median(times) for times in zip(*(r.ready_seconds for r in self._recent), strict=True)]
         wire_seconds = [size * self._seconds_per_byte for size in self._sizes_bytes]
-        return plan_sends(ready_seconds, wire_seconds, self._best_channels(), max(self._channel_choices), gather_share)
+        channels = self._best_channels()
+        plan = partial(plan_sends, ready_seconds, wire_seconds, channels, max(self._channel_choices), gather_share)
+        busiest = plan()
+        # Forward takes about half as long as backward. The link may spend part of what it does not need of that.
+        spare_seconds = max(ready_seconds, default=0) / 2 - busiest.tail_seconds
+        quiet_seconds = min(spare_seconds / 2, channels * max(wire_seconds, default=0))
+        return plan(quiet_seconds) if quiet_seconds > 0 else busiest
 
     def _best_channels(self) -> int:
         if not self._trials:
@@ -140,7 +156,7 @@ class Tuner:
 
 def busy_seconds(intervals: Iterable[tuple[float, float]]) -> float:
     """The time covered by at least one (start, end) interval."""
-    total, covered_until = 0.0, float("-inf")
+    total, covered_until = 0.0, -math.inf
     for start, end in sorted(intervals):
         total += max(0.0, end - max(start, covered_until))
         covered_until = max(covered_until, end)
