@@ -1,6 +1,6 @@
 """Times one unchanged Trainer script under DDP and under `--replace-ddp`, on two test hosts with limited links.
 
-As root, from the project's folder, with nothing else running. It downloads distilgpt2, and takes about 20 minutes:
+As root, from the project's folder, with nothing else running. It downloads distilgpt2, and takes about 15 minutes:
 
     python -m benchmarks.trainer
 
@@ -22,10 +22,12 @@ from huggingface_hub import snapshot_download
 from tests.support.cluster import ssh_cluster
 
 PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame
+# paceline gives glibc these settings by itself, so DDP gets them too.
+VARIABLES = ["OMP_NUM_THREADS=1", f"MALLOC_MMAP_THRESHOLD_={2**25}", f"MALLOC_TRIM_THRESHOLD_={2**30}"]
 WARMUP_STEPS = 5  # paceline chooses its codec and its number of connections in these
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--steps", type=int, default=16)
+parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--loads", type=int, nargs="+", choices=[1, 15], default=[1, 15])
 args = parser.parse_args()
@@ -33,7 +35,8 @@ args = parser.parse_args()
 
 def train(cluster, model, steps, *flags, extra=()):
     script = [Path(__file__).with_name("trainer_script.py"), model, "--steps", steps, "--batch", args.batch]
-    launch = [sys.executable, "-m", "paceline", "launch", *cluster.flags(), "--env", "OMP_NUM_THREADS=1", *flags]
+    launch = [sys.executable, "-m", "paceline", "launch", *cluster.flags(), *flags]
+    launch += [f"--env={variable}" for variable in VARIABLES]
     result = subprocess.run(cluster.on(0, *launch, "python", *script, *extra), capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
@@ -65,7 +68,7 @@ with tempfile.TemporaryDirectory() as folder, ssh_cluster(2, Path(folder, "clust
             cluster.set_rate(host, f"{mbit}mbit")
         print(f"Load {load}, at {mbit} Mb/s", flush=True)
         # DDP's losses do not depend on the link, so on the slow one a few steps give all that is new.
-        ddp_steps, ddp_warmup = (args.steps, WARMUP_STEPS) if load == 1 else (4, 2)
+        ddp_steps, ddp_warmup = (args.steps, WARMUP_STEPS) if load == 1 else (3, 2)
         ddp_seconds = seconds_per_step(train(cluster, model, ddp_steps), ddp_warmup)
         ours = train(cluster, model, args.steps, "--replace-ddp", "--compression", "none" if load == 1 else "auto")
         seconds = seconds_per_step(ours, WARMUP_STEPS)
