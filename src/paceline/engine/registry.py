@@ -204,8 +204,6 @@ def _before_compiling(compilation: Any) -> None:
         for tensor in tensors:
             _torch.mark_compiled(tensor)
         engine.synchronize()
-        if engine.members.parameters[0].device.type == "cpu":
-            process.keep_usual_memory()  # Compiled code reuses its own buffers, so more would only raise the peak.
 
 
 @functools.cache

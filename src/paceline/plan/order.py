@@ -16,6 +16,7 @@ _MOVES = {1: (), 2: (0.85,), 4: (0.6, 0.85, 0.97)}
 _WORTHWHILE_GAIN = 1.04
 # A link whose speed has changed by this factor may want another number of channels.
 _CHANGED_LINK = 1.5
+_LEAST_QUIET_SECONDS = 0.05  # In a shorter step, `step()` may not defer updates, and then waits for every slice.
 _REMEMBERED_STEPS = 3
 # A link that was idle at times seems faster than it is, by what its buffers and its rate limiter's burst took in.
 # So a better speed is believed a little at a time, until the plan fills the link and the measurement is true again.
@@ -145,7 +146,7 @@ class Tuner:
         # Forward takes about half as long as backward. The link may spend part of what it does not need of that.
         spare_seconds = max(ready_seconds, default=0) / 2 - busiest.tail_seconds
         quiet_seconds = min(spare_seconds / 2, channels * max(wire_seconds, default=0))
-        return plan(quiet_seconds) if quiet_seconds > 0 else busiest
+        return plan(quiet_seconds) if quiet_seconds > _LEAST_QUIET_SECONDS else busiest
 
     def _best_channels(self) -> int:
         if not self._trials:

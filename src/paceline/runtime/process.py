@@ -74,18 +74,13 @@ def fail_exit(error: BaseException) -> NoReturn:
         os._exit(1)
 
 
-def keep_freed_memory(size_bytes: int = _KEPT_BYTES) -> None:
+def keep_freed_memory() -> None:
     """Every backward frees its activations, and a server its messages. Those who tune the allocator are left alone."""
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, size_bytes)
-
-
-def keep_usual_memory() -> None:
-    """Only as much as glibc comes to keep by itself."""
-    keep_freed_memory(2 * _LARGEST_HEAP_BLOCK_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def is_slow_to_free(tensor: Tensor) -> bool:
