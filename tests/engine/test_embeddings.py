@@ -161,4 +161,5 @@ def watch_the_heads_part(restart_step, dense_step):
 def test_the_heads_part_goes_first_until_the_rest_is_dense_and_a_restart_changes_no_bit(dense_step, early_steps):
     weights, early = on_ranks(3, watch_the_heads_part, None, dense_step)[0]
     assert [step for step, is_early in enumerate(early) if is_early] == early_steps
-    assert on_ranks(3, watch_the_heads_part, 3, dense_step)[0][0] == weights
+    for restart_step in 2, 3:
+        assert on_ranks(3, watch_the_heads_part, restart_step, dense_step)[0][0] == weights

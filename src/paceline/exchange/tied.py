@@ -65,17 +65,20 @@ class TiedEmbeddings(AllReduce):
         self._first_parts: dict[int, Tensor] = {}
         self._rests: dict[int, Rest] = {}
         self._loaded: set[int] = set()
+        self._split_in_this_backward: Set[int] = frozenset()
 
     @property
     def wanted(self) -> Set[int]:
         return set(self._tables) - self._sent_whole if self.is_exact else frozenset()
 
     def select(self, remaining: Set[int]) -> Set[int]:
-        return self.wanted & remaining
+        """A first backward learns from its own metadata before it selects, and must still select as any other would."""
+        return (self.wanted | self._split_in_this_backward) & remaining if self.is_exact else frozenset()
 
     def forget_parts(self) -> None:
         """Call before each backward, and once its gradients have been sent."""
         self._first_parts, self._rests, self._loaded = {}, {}, set()
+        self._split_in_this_backward = frozenset()
 
     def offer(self, index: int, part: Tensor) -> None:
         """`part` is what autograd has so far, and has yet to add to the gradient."""
@@ -96,6 +99,7 @@ class TiedEmbeddings(AllReduce):
         return self._rests[bucket.members[0]]
 
     def metadata(self) -> list[float]:
+        self._split_in_this_backward = self.wanted
         return [len(self._rest_of(index).numbers) if index in self._first_parts else 0 for index in self._tables]
 
     def learn(self, maxima: Sequence[float]) -> None:
