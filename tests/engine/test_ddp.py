@@ -30,6 +30,7 @@ from tests.engine.test_models import follow_route
 from tests.engine.test_optimizers import train_a_gan, use_a_second_optimizer, use_hooks_and_a_closure, use_lbfgs
 from tests.support.ranks import on_ranks, outcomes_on_ranks
 
+pytestmark = pytest.mark.slow
 check = partial(harness.check, engine="wrapper")
 
 

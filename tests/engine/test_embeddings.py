@@ -128,10 +128,11 @@ def test_a_tied_embedding_gets_ddps_numbers(how):
     check(train_tied, how, world_size=2 if how == "autocast" else 3, note=..., overlaps="some")
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_on_hosts_of_two_in_the_wrapper_and_under_the_verifier():
     check(train_tied, "", world_size=4, prepare=pair_the_ranks, engine="wrapper", overlaps="some")
     check(train_tied, "", world_size=4, prepare=look_up_as_on_nccl, held=False, overlaps=None)
-    check(train_tied, "accumulate", job={"env": {"PACELINE_VERIFY": "4"}}, note="verified")
+    check(train_tied, "accumulate", job={"env": {"PACELINE_VERIFY": "4"}}, note="verified", overlaps="some")
     check(train_tied, "no clipping", update_in_backward=True, overlaps="some")
 
 
@@ -158,6 +159,7 @@ def watch_the_heads_part(restart_step, dense_step):
 
 
 @pytest.mark.parametrize(("dense_step", "early_steps"), [(None, [1, 2, 3, 4, 5]), (2, [1, 2])])
+@pytest.mark.slow
 def test_the_heads_part_goes_first_until_the_rest_is_dense_and_a_restart_changes_no_bit(dense_step, early_steps):
     weights, early = on_ranks(3, watch_the_heads_part, None, dense_step)[0]
     assert [step for step, is_early in enumerate(early) if is_early] == early_steps

@@ -13,6 +13,7 @@ NO_EFFECT = "warning: --replace-ddp had no effect"
 @pytest.mark.parametrize(
     "first", ["import importlib.util; importlib.util.find_spec('torch')", "from paceline import init, parallelize"]
 )
+@pytest.mark.slow
 def test_the_class_is_replaced_once_and_with_the_options_however_torch_is_imported(user, first):
     script = f"""
 {first}
@@ -65,11 +66,13 @@ def test_a_process_that_only_imports_torch_loads_no_engine_and_no_compiler(user)
     assert by_rank(result.stdout) == {0: ["{'paceline.ddp'}"]}, result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_calls_replace_ddp_itself_hears_that_it_built_none(user):
     result = user.run("launch", "-n", 2, "python", "-c", "import paceline; paceline.replace_ddp()")
     assert result.stderr.count("replace_ddp had no effect") == 1, result.stderr
 
 
+@pytest.mark.slow
 def test_the_workers_of_spawn_inherit_the_replacement(user):
     (user.folder / "train.py").write_text("""
 import paceline, torch
