@@ -39,6 +39,7 @@ def python(*arguments, typed=""):
 
 
 @pytest.mark.parametrize("method", ["main", "fork", "spawn"])
+@pytest.mark.slow
 def test_only_an_exception_that_ends_the_process_is_a_crash(tmp_path, method):
     (tmp_path / "program.py").write_text(PROGRAM)
     expected = ENDINGS | ({} if method == "main" else {AS_TORCH_SPAWN: "crashed"})
