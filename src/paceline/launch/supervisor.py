@@ -67,20 +67,23 @@ class Supervisor:
 
     async def supervise(self, close: Callable[[], Awaitable[None]]) -> None:
         """Watch the job until it ends, call `close` to end its agents, and raise if it failed."""
-        succeeded, failed_worker = False, None
+        succeeded, was_stopped, failed_worker = False, False, None
         try:
             failure = await self.watch()
             succeeded, failed_worker = failure is None, failure and failure.failed_worker
-            if self.preemption:
-                failed_worker = await self._wind_down()
+            if was_stopped := bool(self.preemption):
+                await self._wind_down()
         except asyncio.CancelledError:
-            failed_worker = await self._wind_down()
+            was_stopped = True
+            await self._wind_down()
             self._warn_if_no_ddp_was_built()
             raise
         finally:
             try:
                 await close()
             finally:
+                if was_stopped:  # Only now, since a worker's last output may arrive after the news of its exit.
+                    failed_worker = next((w for w in self._ranks() if w.output.held and not w.lost_a_peer), None)
                 self._finish_output(succeeded, failed_worker)
         if failure:
             failure = self.preemption or failure  # A warning may arrive a moment after the failure that it caused.
@@ -113,8 +116,8 @@ class Supervisor:
                 if failure := await self._check_for_stall():
                     return failure
 
-    async def _wind_down(self) -> Worker | None:
-        """Send the workers SIGTERM and give them time to save. Return the first that has an error of its own."""
+    async def _wind_down(self) -> None:
+        """Send the workers SIGTERM and give them time to save."""
         agents = self._agents.values()
         deadline, has_notified = protocol.StopDeadline(self._spec.stop_seconds, self._stall_seconds), False
         with suppress(HostError):  # No checkpoint can be saved without that host.
@@ -132,7 +135,6 @@ class Supervisor:
                 if seconds > 1 and not has_notified:
                     has_notified = True
                     self._job.notify("waiting for the workers to save and exit; Ctrl-C ends them now")
-        return next((worker for worker in self._ranks() if worker.output.held and not worker.lost_a_peer), None)
 
     def _warn_if_no_ddp_was_built(self) -> None:
         """Not for a job that failed, which may not have come that far."""

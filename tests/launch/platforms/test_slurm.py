@@ -53,7 +53,7 @@ def submit_script(user, *arguments):
 
 def test_a_preempted_batch_job_saves_and_a_submitted_one_finishes_its_run(user, slurm):
     submit_script(user, *promises.classify(user, epochs=10_000))
-    wait_until(lambda: any(user.folder.glob("run/checkpoints/*")), 120)
+    wait_until(lambda: any(user.folder.glob("run/checkpoints/step-*")), 120)
     slurm("sbatch --partition=urgent --nodes=3 --exclusive --output=/dev/null --wrap=true")
     first = user.run("logs", "--follow", 1)
     assert first.returncode == 1

@@ -98,6 +98,18 @@ def test_sigterm_to_any_one_rank_makes_all_save_at_one_step(folder):
     assert_same_run("a/run", "a/unbroken")
 
 
+def terminated_again_while_exiting(rank, command):
+    ending = paceline(command, at_step=signalling(signal.SIGTERM, 2))
+    os.kill(os.getpid(), signal.SIGTERM)
+    return ending
+
+
+def test_a_second_sigterm_does_not_kill_a_worker_that_has_saved(folder):
+    (ending,) = on_hosts("a", terminated_again_while_exiting, f"{TINY} --batch-size 4")
+    assert ending != -signal.SIGTERM
+    assert "A checkpoint is saved" in ending.output
+
+
 def noting_saves(rank, command):
     """Rank 0's clock leaps a quarter of an hour after step 5, and rank 1's after every step."""
     steps, save, clock = [], Checkpoints.save, SimpleNamespace(monotonic=lambda: 0)

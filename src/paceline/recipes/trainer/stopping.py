@@ -52,7 +52,9 @@ class SaveVote:
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, earlier)
+            # A scheduler and the launcher may each send one, and the second must not cut the rest of the exit short.
+            if not self.signalled:
+                signal.signal(signal.SIGTERM, earlier)
 
     def restart_clock(self) -> None:
         self._save_time = time.monotonic() + self._save_seconds
