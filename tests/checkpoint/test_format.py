@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from paceline import checkpoint
 from paceline.checkpoint import snapshot
 from paceline.checkpoint.folder import MANIFEST
-from paceline.engine import guard
+from paceline.engine import aliases
 from paceline.errors import InputError
 from tests.checkpoint.states import assert_same, every_kind, random_states
 
@@ -33,7 +33,7 @@ def test_values_keep_their_types_and_bits(make_state):
 def test_restored_optimizer_state_is_no_view_and_so_keeps_its_overlap():
     images = torch.ones(2, 3, 2, 2).to(memory_format=torch.channels_last)
     restored = round_trip([torch.ones(3), torch.tensor(1.0), torch.ones(2, dtype=torch.cfloat), images])
-    assert guard.find_unguardable(restored) == set()
+    assert aliases.find_unguardable(restored) == set()
 
 
 def test_torchs_own_states_come_back_as_they_were():

@@ -102,8 +102,9 @@ for codec in CODECS.values():
 @with_triton
 @without_a_gpu
 @every_codec
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 @pytest.mark.slow
-def test_triton_kernels_compile_for_an_nvidia_card(codec, tmp_path, monkeypatch):
+def test_triton_kernels_compile_for_nvidias_cards(codec, architecture, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -116,7 +117,7 @@ def test_triton_kernels_compile_for_an_nvidia_card(codec, tmp_path, monkeypatch)
     for kernel, constants in ((cuda.merge_kernel, merging), (cuda.decode_kernel, kernels.layout)):
         signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        code = triton.compile(source, GPUTarget("cuda", 80, 32), {"enable_fp_fusion": False}).asm
+        code = triton.compile(source, GPUTarget("cuda", architecture, 32), {"enable_fp_fusion": False}).asm
         assert code["cubin"]
         # Any of these would make a GPU's bits differ from a CPU's.
         assert not [word for word in (".ftz", ".approx", "div.full", "fma.") if word in code["ptx"]]

@@ -21,7 +21,8 @@ from paceline.comm import communicator
 from paceline.comm.communicator import Channel
 from paceline.comm.executor import Work
 from paceline.engine import oracle, partial_step, policy
-from paceline.exchange import base
+from paceline.exchange import topology
+from paceline.plan import order
 from tests.support.ranks import on_ranks
 
 WIDTH = 12
@@ -136,8 +137,24 @@ def hold_slices_back(patches, seconds=0.25):
 
     patches.enter_context(mock.patch.object(Work, "wait", wait_with_open_gate))
     patches.enter_context(mock.patch.object(Channel, "submit", submit_behind_gate))
-    patches.enter_context(mock.patch.object(base, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES))
+    patches.enter_context(mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES))
     patches.enter_context(mock.patch.dict(policy._DEFERRAL_SECONDS, cpu=0, cuda=0))
+
+
+def plan_for_a_slow_link(slice_bytes=None):
+    """From now on, whatever the timing, a third of the slices go during backward, and the others after it."""
+    planning_for(slowdown=3).start()
+    mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: slice_bytes or TINY_SLICE_BYTES).start()
+
+
+def planning_for(slowdown):
+    """A context in which the plan takes each slice to need `slowdown` seconds, and one to be ready each second."""
+
+    def next_plan(tuner, gather_share=0.0):
+        count, channels = len(tuner._sizes_bytes), tuner._channel_choices
+        return order.plan_sends(range(count, 0, -1), [slowdown] * count, channels[0], max(channels), gather_share)
+
+    return mock.patch.object(order.Tuner, "next_plan", next_plan)
 
 
 def pair_the_ranks():
@@ -147,18 +164,18 @@ def pair_the_ranks():
 def count_updates(patches):
     """Two lists, which grow by the number of parameters in each deferred update, and in each update of any kind."""
     deferred, every = [], []
-    apply, step = partial_step.apply, _torch.step_without_hooks
+    run, step = partial_step.PartialStep.run, _torch.step_without_hooks
 
-    def counted_apply(optimizer, updates):
-        deferred.append(len(updates))
-        apply(optimizer, updates)
+    def counted_run(self, *arguments):
+        deferred.append(len(self.parameters))
+        run(self, *arguments)
 
     def counted_step(optimizer, groups, state):
         every.append(sum(p.grad is not None for group in groups for p in group["params"]))
         return step(optimizer, groups, state)
 
     checks.support()  # Its self-check takes a step too.
-    patches.enter_context(mock.patch.object(partial_step, "apply", counted_apply))
+    patches.enter_context(mock.patch.object(partial_step.PartialStep, "run", counted_run))
     patches.enter_context(mock.patch.object(_torch, "step_without_hooks", counted_step))
     return deferred, every
 

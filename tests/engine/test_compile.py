@@ -9,7 +9,7 @@ from torch import nn
 
 import paceline
 from paceline.engine import guard
-from paceline.exchange import base
+from paceline.exchange import topology
 from tests.engine.harness import STEPS, WIDTH, check, hold_slices_back, make_layers, make_sgd
 from tests.support import needs
 from tests.support.ranks import on_ranks
@@ -127,7 +127,7 @@ def list_guards_as_graphs_run():
 
     with ExitStack() as patches:
         hold_slices_back(patches)
-        patches.enter_context(mock.patch.object(base, "choose_slice_bytes", lambda *_, **__: 2**22))
+        patches.enter_context(mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: 2**22))
         model, optimizer = paceline.parallelize(model, make_sgd(model))
         compiled = torch.compile(model, backend=backend, fullgraph=True)
         for _ in range(4):

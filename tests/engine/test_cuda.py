@@ -1,7 +1,6 @@
 """The CUDA path on one card: two processes over Gloo, and NCCL with one. NCCL's call order is also run on CPUs."""
 
 import warnings
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -11,8 +10,7 @@ import torchvision
 from torch import nn
 
 import paceline
-from paceline.comm.communicator import Communicator
-from paceline.comm.executor import SerialExecutor
+from paceline.comm import communicator, streams
 from paceline.engine import policy
 from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd
 from tests.engine.test_averaging import keep_an_average
@@ -21,6 +19,7 @@ from tests.engine.test_equivalence import train_convolutions
 from tests.engine.test_gradients import accumulate, train_plainly, use_autocast, zero_gradients
 from tests.engine.test_models import Routed, follow_route, train_channels_last, train_checkpointed, train_model
 from tests.engine.test_optimizers import use_stock_optimizer
+from tests.support.fake_cuda import FakeCuda
 from tests.support.ranks import on_ranks
 
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -29,6 +28,7 @@ LOOPS = {
     "convolutions": ((train_convolutions,), {}),
     "in backward": ((train_convolutions,), {"update_in_backward": True}),
     "fused adam": ((use_stock_optimizer, "AdamW", {"fused": True}), {}),
+    "tensor rate": ((use_stock_optimizer, "AdamW", {"fused": True, "lr": torch.tensor(0.01)}), {}),
     "default adam": ((use_stock_optimizer, "Adam", {}), {}),
     "no clipping": ((train_plainly,), {"max_grad_norm": 100.0}),
     "clipping": ((train_plainly,), {"max_grad_norm": 0.01}),
@@ -57,9 +57,10 @@ def use_the_card():
 
 
 def start_collectives_as_on_nccl():
-    """Executors without threads, as on NCCL, but on Gloo groups."""
+    """With stand-ins for CUDA's streams, and Gloo's groups for NCCL's."""
     new_group = dist.new_group
-    mock.patch.object(Communicator, "uses_nccl", True).start()
+    FakeCuda().install()
+    mock.patch.object(communicator, "has_nccl", lambda *_: True).start()
     mock.patch.object(dist, "new_group", lambda ranks, backend, timeout: new_group(ranks, backend="gloo")).start()
 
 
@@ -110,46 +111,23 @@ def test_uneven_graphs_beside_sync_batch_norm_are_sent_after_backward_on_nccl():
 
 def read_on_a_second_stream(run):
     model, optimizer, net = run.start()
-    side = torch.cuda.Stream()
-    for _ in range(STEPS):
+    cuda = streams.cuda_for(run.device) or FakeCuda()
+    side = cuda.Stream()
+    for step in range(STEPS):
         run.step(net, optimizer)
-        side.wait_stream(torch.cuda.current_stream())
-        first_touch = model[4].weight.sum()
-        with torch.cuda.stream(side):
-            run.see(model[4].weight)
-        torch.cuda.current_stream().wait_stream(side)
+        if step < 2:
+            continue  # A weight that is read after every step is never deferred.
+        side.wait_stream(cuda.current_stream())
+        first_touch = model[2].weight.sum()
+        with cuda.stream(side):
+            run.see(model[2].weight)
+        cuda.current_stream().wait_stream(side)
         run.see(first_touch)
 
 
 @pytest.mark.parametrize("prepare", [pytest.param(share_the_card_over_gloo, marks=on_a_gpu)])
 def test_a_second_stream_reads_updated_weights(prepare):
     check(read_on_a_second_stream, prepare=prepare, job={"gpu": True}, overlaps=None, note=...)
-
-
-def list_streams_that_wait():
-    """With stand-ins for CUDA's streams and events."""
-    card = torch.device("cuda", 0)
-
-    class Stream:
-        def __new__(cls, device=card, priority=0):
-            stream = super().__new__(cls)
-            stream.device, stream.awaited = device, []
-            stream.wait_event, stream.record_event = stream.awaited.append, lambda event: event
-            return stream
-
-    training, made_early, other_card = Stream(), Stream(), Stream(torch.device("cuda", 1))
-    cuda = {"Stream": Stream, "Event": mock.Mock, "stream": nullcontext, "current_stream": lambda _: training}
-    with mock.patch.multiple(torch.cuda, **cuda):
-        executor, other_executor = (SerialExecutor("update", card, threaded=False) for _ in range(2))
-        made_late = Stream()
-        work = executor.submit(lambda: None)
-        work.wait()
-    streams = training, made_early, made_late, other_card, other_executor._stream
-    return [work.ended._event in stream.awaited for stream in streams]
-
-
-def test_every_stream_of_the_program_waits_for_an_update():
-    assert on_ranks(1, list_streams_that_wait) == [[True, True, True, False, False]]
 
 
 def host_waits_in_each_step(options):

@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import nn
 
-from paceline.exchange.base import Topology
+from paceline.exchange.topology import Topology
 from tests.engine.harness import MOST, STEPS, assert_same, check, make_sgd, train
 from tests.support.ranks import on_ranks
 
@@ -57,8 +57,8 @@ def train_with_each_number_of_channels():
     create = Topology.__init__
     for channels in (1, 2, 4):
 
-        def with_fixed_channels(topology, comm, channels=channels, **options):
-            create(topology, comm, **options)
+        def with_fixed_channels(topology, *arguments, channels=channels, **options):
+            create(topology, *arguments, **options)
             topology.channel_choices = (channels,)
 
         with mock.patch.object(Topology, "__init__", with_fixed_channels):

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from paceline.engine import partial_step
+from paceline.engine.partial_step import PartialStep
 from paceline.exchange.all_reduce import AllReduce
 from tests.engine.harness import check, train
 from tests.engine.test_averaging import keep_an_average
@@ -50,7 +50,7 @@ def test_a_sound_run_is_confirmed_and_unchanged(loop, options):
 
 
 def train_with_a_fault(where):
-    reduce, apply = AllReduce.reduce_across_hosts, partial_step.apply
+    reduce = AllReduce.reduce_across_hosts
     if where == "averaged gradient":
         fault = mock.patch.object(
             AllReduce,
@@ -58,7 +58,7 @@ def train_with_a_fault(where):
             lambda self, p, *args: reduce(self, p._replace(values=p.values[:-20]), *args),
         )
     else:
-        fault = mock.patch.object(partial_step, "apply", lambda optimizer, updates: apply(optimizer, updates[1:]))
+        fault = mock.patch.object(PartialStep, "run", lambda *_: None)
     with fault:
         train("paceline", train_plainly)
 

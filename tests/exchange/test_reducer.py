@@ -24,13 +24,13 @@ def tensors_of(rank):
 def average_plain_tensors():
     job = paceline.init()
     comm, tensors, names = Communicator(job.device), tensors_of(job.rank), list("abcd")
-    control = comm.open_channel("control", on_cpu=True)
-    reducer = Reducer(selector.ExchangeSelector(comm, control, tensors, names, [], ExchangeOptions(), Warner(job.rank)))
+    reducer = Reducer(selector.ExchangeSelector(comm, tensors, names, [], ExchangeOptions(), Warner(job.rank)))
     reduction = reducer.begin(PRIORITIES)
     buckets = list(enumerate(reduction.layout.buckets))
     for number, bucket in buckets if job.rank else reversed(buckets):
         reduction.load(number, {index: tensors[index] for index in bucket.members})
         reduction.send()
+    reducer.finish(reduction, comm.open_channel("buffers"))
     reduction.wait_for_all()
     comm.close()
     dist.barrier()
@@ -64,9 +64,9 @@ class ThroughRankZero(Exchange):
         return self.channel.submit(collective, name, after)
 
     def reduce(self, part, group):
-        group.reduce(part, 0).wait()
-        shares = [] if group.rank() else [range(len(part))]
-        return Reduced(lambda: shares, lambda later: later.broadcast(part, 0).wait())
+        group.reduce(part)
+        shares = [] if group.rank else [range(len(part))]
+        return Reduced(lambda: shares, lambda later: later.broadcast(part))
 
 
 def add_to_the_table():

@@ -98,3 +98,18 @@ def test_a_slice_that_can_wait_leaves_the_link_clear_for_the_last_gradient():
         return [send.slice for send in plan_sends(ready_seconds, wire_seconds, 1, 4, 0, quiet_seconds).sends]
 
     assert (order(0), order(1)) == ([2, 3, 0, 1], [2, 1, 0, 3])
+
+
+def test_an_idle_link_needs_only_a_few_triggers_late_in_backward():
+    assert plan_sends(range(20, 0, -1), [0.05] * 20, channels=1, open_channels=1).triggers == {3, 1}
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.floats(0, 10), st.floats(0.01, 10)), min_size=1, max_size=30))
+def test_sending_only_at_the_triggers_takes_no_longer(timings):
+    ready, wire = zip(*timings, strict=True)
+    plan = plan_sends(ready, wire, channels=1, open_channels=1)
+    looks, now = [max(ready), *(ready[index] for index in plan.triggers)], 0
+    for index in order_of(plan):
+        now = max(now, min(look for look in looks if look >= ready[index])) + wire[index]
+    assert now - max(ready) == pytest.approx(plan.tail_seconds)

@@ -6,6 +6,7 @@ is the hook that the launcher loads into each worker, which must run where pacel
 
 import dis
 import functools
+import itertools
 import operator
 import sys
 import weakref
@@ -41,10 +42,12 @@ without_torch_function: Callable[[], AbstractContextManager[Any]] = _private(
     "_C.DisableTorchFunctionSubclass", nullcontext
 )
 with_torch_function: Callable[[], AbstractContextManager[Any]] = _private("_C._EnableTorchFunction", nullcontext)
+without_version_counting: Callable[[], AbstractContextManager[Any]] = _private("_C._AutoDispatchBelowADInplaceOrView")
 foreach_zero: Callable[[list[Tensor]], None] = _private("_foreach_zero_")
 foreach_copy: Callable[[list[Tensor], list[Tensor]], None] = _private("_foreach_copy_")
 foreach_mul: Callable[[list[Tensor], Tensor], None] = _private("_foreach_mul_")
 _storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count")
+_use_count: Callable[[Tensor], int] = _private("Tensor._use_count")
 
 # Assigning to `__class__` would meet the property that `intercepting_class` defines.
 set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
@@ -57,6 +60,15 @@ def foreach_clamp(tensors: list[Tensor], least: float, greatest: float) -> None:
 
 def count_tensors_using(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata) - 1  # The storage's Python object is one more user.
+
+
+def count_tensors_using_each(storages: Iterable[torch.UntypedStorage]) -> list[int]:
+    held = list(storages)  # Each Python object is one more user.
+    return [users - 1 for users in map(_storage_use_count, map(operator.attrgetter("_cdata"), held))]
+
+
+def most_cpp_references(tensors: Iterable[Tensor]) -> int:
+    return max(map(_use_count, tensors), default=1) - 1
 
 
 def count_cpp_references(tensor: Any) -> int:
@@ -86,7 +98,7 @@ class _WithoutTensor(type(nn.Parameter)):  # type: ignore[misc]
 
 
 def intercepting_class(
-    plain: type[Tensor], on_use: Callable[[Tensor], object], on_operator: Callable[..., Any]
+    plain: type[Tensor], on_use: Callable[[Tensor], object], on_operator: Callable[..., Any], **properties: property
 ) -> type[Tensor]:
     """A replacement for the class `plain` that is told of every use of its tensors. It keeps `plain` as an attribute.
 
@@ -141,6 +153,7 @@ def intercepting_class(
         return object.__getattribute__(tensor, name)
 
     members = {
+        **properties,
         "__class__": property(get_class),
         "__torch_function__": property(get_torch_function),
         "__getattr__": get_later_addition,
@@ -221,7 +234,11 @@ def has_compiled() -> bool:
 
 def is_compiled(tensor: Tensor) -> bool:
     """Whether a compiled graph takes the tensor as a weight."""
-    return "_dynamo_static_input_type" in vars(tensor)
+    return is_any_compiled([tensor])
+
+
+def is_any_compiled(tensors: Iterable[Tensor]) -> bool:
+    return any(map(operator.contains, map(vars, tensors), itertools.repeat("_dynamo_static_input_type")))
 
 
 def mark_compiled(tensor: Tensor) -> None:
@@ -244,6 +261,7 @@ def is_recompilation(compilation: Any) -> bool:
 
 # Modules and optimizers
 
+_WARNED_OF_CAPTURABLE = "_warned_capturable_if_run_uncaptured"
 LAYER_VERSIONS = "_metadata"
 """The attribute of a module's state dict that holds the version of each layer."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
@@ -291,6 +309,8 @@ def step_without_hooks(optimizer: Optimizer, groups: list[dict[str, Any]], state
     copy: Any = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), param_groups=groups, state=state)
     type(copy).step.__wrapped__(copy)
+    if vars(copy).get(_WARNED_OF_CAPTURABLE):  # Otherwise every copy would warn again.
+        vars(optimizer)[_WARNED_OF_CAPTURABLE] = True
     return copy
 
 
@@ -309,19 +329,42 @@ def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int, group: Any) ->
     dist._broadcast_coalesced(group or dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
 
 
+@functools.cache
+def blocking_options(collective: str) -> Any:
+    """Such as for "Allreduce". With these, NCCL runs it on the current stream, and not on one of the group's own."""
+    options = getattr(torch._C._distributed_c10d, f"{collective}Options")()
+    options.asyncOp = False
+    return options
+
+
 def reduce_scatter(group: Any, own: Tensor, whole: Tensor) -> Any:
-    """`own` may be this rank's part of `whole`. The public function's name differs between releases."""
-    return group._reduce_scatter_base(own, whole)
+    """The public function's name differs between releases."""
+    return group._reduce_scatter_base(own, whole, blocking_options("ReduceScatter"))
 
 
 def all_gather(group: Any, whole: Tensor, own: Tensor) -> Any:
-    return group._allgather_base(whole, own)
+    return group._allgather_base(whole, own, blocking_options("Allgather"))
 
 
-def gloo_options_sharing_device(group: Any, timeout: timedelta) -> Any:
-    """Options for another group, with one worker thread and no device thread of its own."""
-    options = group._Options()
-    options._devices, options._timeout, options._threads = group.options._devices, timeout, 1
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    """That of the group's collectives on the device. None stands for the default group."""
+    group = group or dist.group.WORLD
+    options = getattr(group._get_backend(device), "options", None)  # MPI has none.
+    timeout: timedelta = default_store().timeout if options is None else options._timeout
+    return timeout
+
+
+def gloo_backend_of(group: Any) -> Any:
+    """None if the group has none."""
+    group = group or dist.group.WORLD
+    backends = map(group._get_backend, group._device_types)
+    return next((backend for backend in backends if isinstance(backend, dist.ProcessGroupGloo)), None)
+
+
+def gloo_options_sharing_device(backend: Any, timeout: timedelta, threads: int) -> Any:
+    """Options for another group, with that many threads for collectives, and no device thread of its own."""
+    options = backend._Options()
+    options._devices, options._timeout, options._threads = backend.options._devices, timeout, threads
     return options
 
 

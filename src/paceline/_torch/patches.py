@@ -133,6 +133,8 @@ class Patches:
 
         The graph that is given such a parameter then sets off its guard, like any other reader.
         """
+        if not self._is_new("guards"):
+            return
         from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
 
         takes_name = "name" in inspect.signature(GuardBuilder.get).parameters  # in earlier releases

@@ -108,7 +108,12 @@ class Reference:
         blocks = self.format.dequantise(message.view(-1, self.format.block_bytes))
         # The sign of a sum of zeros depends on its order, until zero is added.
         out.copy_((unrotate(blocks) + 0.0 if self.format.rotates else blocks).flatten())
-        all_finite.mul_(out.isfinite().all())
+        # Other threads or streams share `all_finite`, so writing back what was read could undo their zero.
+        is_finite = out.isfinite().all().view(1)
+        if not out.is_cpu:
+            all_finite.view(1).scatter_reduce_(0, is_finite.long() * 0, is_finite.to(all_finite.dtype), "amin")
+        elif not is_finite:
+            all_finite.zero_()
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:

@@ -1,10 +1,11 @@
 """One model's process groups, which are separate from those of the user's own collectives."""
 
 import itertools
+import json
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,27 @@ import torch
 import torch.distributed as dist
 
 from paceline import _torch
+from paceline.comm import streams
 from paceline.comm.executor import SerialExecutor, Work
+from paceline.comm.groups import CollectiveGroup, Group, MessageGroup, NcclGroup
 from paceline.comm.watchdog import StepWatchdog
 from paceline.errors import PacelineError
+from paceline.runtime import rendezvous
 from paceline.runtime.job import identify_machine
 from paceline.server import server_count
 
 Collective = Callable[[Any], object]
-"""Is given a process group, and waits for the operations that it starts."""
-Partition = Sequence[Sequence[int]]
+"""Is given a `Group`."""
+Partition = tuple[tuple[int, ...], ...]
 """The ranks of each of several groups."""
 
-_CPU = torch.device("cpu")
+FEW_RANKS = 4
+"""With more, one connection to each peer can fill a link, so channels share their connections and some threads."""
+
 _communicator_numbers: defaultdict[str | None, Iterator[int]] = defaultdict(itertools.count)  # by the group's name
+# Those of closed communicators, by the job's default group and their name. Destroying one needs all ranks at once, but
+# a model may be collected at a different time on each. So the next communicator takes them over.
+_idle_nccl_groups: "weakref.WeakKeyDictionary[Any, dict[str, dict[Partition, Any]]]" = weakref.WeakKeyDictionary()
 # Gloo raises plain RuntimeErrors, and NCCL one class for everything, running out of memory included.
 _CONNECTION_ERROR = re.compile(r"gloo/transport|ncclRemoteError|ncclSystemError|remote process exited")
 
@@ -42,104 +51,165 @@ def identify_host() -> str:
     return f"{identify_machine()} {Path('/proc/self/ns/net').readlink()}"
 
 
-def gather_small(group: Any, own: torch.Tensor) -> torch.Tensor:
-    """Every rank's tensor, stacked. Each goes straight to each peer, since a ring would queue at every busy link."""
-    copies = own.expand(group.size(), *own.shape).contiguous()
-    everyone = torch.empty_like(copies)
-    group.alltoall_base(everyone, copies, [], []).wait()
-    return everyone
+def has_nccl(device: torch.device, group: Any) -> bool:
+    return device.type == "cuda" and "nccl" in dist.get_backend_config(group)
 
 
 class Channel:
-    """An executor with a process group of its own. Every rank must submit the same collectives in the same order."""
+    """An executor and a group. Every rank must submit the same collectives in the same order.
 
-    def __init__(self, executor: SerialExecutor, group: Any, watchdog: StepWatchdog) -> None:
-        self._executor, self._group, self._watchdog = executor, group, watchdog
+    `kind` labels its tasks in a recording. `group` is None on a rank that is not in it.
+    """
+
+    def __init__(self, kind: str, executor: SerialExecutor, group: Group | None, watchdog: StepWatchdog) -> None:
+        self.executor, self.group = executor, group
+        self._kind, self._watchdog = kind, watchdog
 
     def submit(self, collective: Collective, name: str = "", after: Sequence[Work] = ()) -> Work:
         def run() -> None:
             try:
-                collective(self._group)
+                collective(self.group)
             except RuntimeError as error:
                 if not is_connection_error(error):
                     raise
                 raise self._watchdog.explain(error) from error
 
-        return self._executor.submit(run, name, after)
+        return self.executor.submit(run, name, after, self._kind)
 
     def maximise(self, values: torch.Tensor) -> Work:
         """Replace each of a few values by the greatest that any rank has."""
-        return self.submit(lambda group: values.copy_(gather_small(group, values).amax(0)))
+        return self.submit(lambda group: torch.amax(group.all_gather(values), 0, out=values))
 
 
 class Communicator:
-    """The one owner of the engine's groups, job size and store. Every rank must open the same things in one order."""
+    """The one owner of the engine's groups, job size and store. Every rank must open the same things in one order.
+
+    Two NCCL communicators that run at once can deadlock, and so can two that ranks start in different orders. So all
+    channels on NCCL share one stream, and have no thread.
+    """
 
     def __init__(self, device: torch.device, group: Any = None) -> None:
         """`group` is the user's, and by default the whole job. Ranks are numbered as within it."""
         self.device, self.group = device, group
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
+        self.everyone: Partition = (tuple(range(self.world_size)),)
         is_whole_job = group is None or self.world_size == dist.get_world_size()
         self.name = f"paceline/{next(_communicator_numbers[None if is_whole_job else group.group_name])}"
-        self._timeout = _torch.default_store().timeout
-        self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
-        self.hosts = self._find_hosts()
         self.servers = server_count() if is_whole_job and self.world_size > 1 else 0
+        self.on_gpu = streams.cuda_for(device) is not None
+        self.has_nccl = has_nccl(device, group)
+        # What follows a server's answer must start from a thread.
+        self.uses_nccl = self.has_nccl and not self.servers
+
+        self._timeout = _torch.timeout_of(group, device)
+        self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
+        self._idle_nccl_groups = _idle_nccl_groups.setdefault(dist.group.WORLD, {}) if self.has_nccl else {}
+        self.hosts, self._nccl_groups = self._meet_peers()
         self._group_numbers = itertools.count()
         self._executors: list[SerialExecutor] = []
-        self._gloo_options: Any = None
-        self.watchdog = StepWatchdog(self._store, self.rank, self.world_size, self._fail)
+        self._nccl_executor: SerialExecutor | None = None
+        self._shared_backends: dict[object, Any] = {}
+        self._gloo_with_device = _torch.gloo_backend_of(group)
+        if self._gloo_with_device is None:
+            rendezvous.choose_gloo_interface(self._store, self.rank, self.world_size)
+        self.watchdog = StepWatchdog(self._store, self.rank, self.world_size, self._fail, on_nccl=self.has_nccl)
+        self.control = self.open_host_channel("report")
+        """For small messages between the hosts' CPUs."""
 
-    @cached_property
-    def uses_nccl(self) -> bool:
-        # What follows a server's answer must start from a thread, which NCCL does not allow.
-        return self.device.type == "cuda" and "nccl" in dist.get_backend_config(self.group) and not self.servers
+    def open_channel(self, kind: str, ranks: Sequence[int] | None = None) -> Channel:
+        """For tensors on the model's device."""
+        partition = self.everyone if ranks is None else (tuple(ranks),)
+        if self.uses_nccl:
+            return self.open_nccl_channel(kind, partition)
+        return Channel(kind, self.open_executor(kind), self.open_groups(partition), self.watchdog)
 
-    def open_channel(
-        self, kind: str, *, ranks: Sequence[int] | None = None, on_cpu: bool = False, on_gloo: bool = False
-    ) -> Channel:
-        """`kind` labels its tasks in a recording. On ranks outside `ranks`, its collectives get None for a group."""
-        on_gloo = on_gloo or on_cpu or not self.uses_nccl
-        # Two NCCL communicators deadlock unless all ranks start them in one order, which no free thread would keep.
-        executor = SerialExecutor(kind, _CPU if on_cpu else self.device, threaded=on_gloo, number=len(self._executors))
-        self._executors.append(executor)
-        return Channel(executor, self.open_groups([ranks or range(self.world_size)], on_gloo=on_gloo), self.watchdog)
+    def open_light_channel(self, kind: str) -> Channel:
+        """Like `open_channel`, for a few small messages a step, which must not queue behind gradients."""
+        if self.on_gpu or self.world_size <= FEW_RANKS:
+            return self.open_channel(kind)
+        return Channel(kind, self.control.executor, self._open_message_group(self.everyone, "light"), self.watchdog)
 
-    def open_groups(self, partition: Partition, *, on_gloo: bool = False) -> Any:
-        """Returns the group that this rank is in, or None."""
-        number, own = next(self._group_numbers), None
-        for ranks in partition:
-            if self.uses_nccl and not on_gloo:
-                group = dist.new_group(list(ranks), backend="nccl", timeout=self._timeout)
-                own = group if self.rank in ranks else own
-            elif self.rank in ranks:
-                store = dist.PrefixStore(f"group{number}/{ranks[0]}", self._store)
-                own = self._open_gloo_group(store, ranks.index(self.rank), len(ranks))
-        return own
+    def open_host_channel(self, kind: str) -> Channel:
+        """For small tensors in the host's memory."""
+        # Messages are sent from Python, one for each peer, for which a GPU's host has no time to spare.
+        group = (
+            self._open_gloo_group(self.everyone) if self.on_gpu else self._open_message_group(self.everyone, "light")
+        )
+        return Channel(kind, self._add_executor(kind, None, threaded=True), group, self.watchdog)
+
+    def open_nccl_channel(self, kind: str, partition: Partition) -> Channel:
+        self._nccl_executor = self._nccl_executor or self._add_executor(kind, self.device, threaded=False)
+        return Channel(kind, self._nccl_executor, self._open_nccl_group(partition), self.watchdog)
+
+    def open_groups(self, partition: Partition) -> Group | None:
+        """For use within the tasks of one channel. Returns the group that this rank is in, if any."""
+        if self.uses_nccl:
+            return self._open_nccl_group(partition)
+        return self._open_gloo_group(partition) if self.on_gpu else self._open_message_group(partition, "heavy")
 
     def open_executor(self, kind: str) -> SerialExecutor:
         """For local work that waits for the channels."""
-        self._executors.append(SerialExecutor(kind, self.device, threaded=not self.uses_nccl))
-        return self._executors[-1]
+        return self._add_executor(kind, self.device, threaded=not self.uses_nccl)
+
+    def time_tasks(self, enabled: bool) -> None:
+        """Whether NCCL's tasks from now on are timed. Those of other channels always are."""
+        if self._nccl_executor is not None:
+            self._nccl_executor.times_tasks = enabled
 
     def close(self) -> None:
         self.watchdog.close()
         for executor in self._executors:
             executor.close()
+        if self._nccl_groups:
+            self._idle_nccl_groups[self.name], self._nccl_groups = self._nccl_groups, {}
 
-    def _find_hosts(self) -> list[list[int]]:
-        """The ranks of each host, in order."""
-        self._store.set(f"host/{self.rank}", identify_host())
+    def _meet_peers(self) -> tuple[Partition, dict[Partition, Any]]:
+        """The ranks of each host, in order, and NCCL groups that are idle on all ranks."""
+        self._store.set(f"peer/{self.rank}", json.dumps([identify_host(), list(self._idle_nccl_groups)]))
+        peers = list(map(json.loads, self._store.multi_get([f"peer/{rank}" for rank in range(self.world_size)])))
         hosts = defaultdict(list)
-        for rank, identity in enumerate(self._store.multi_get([f"host/{rank}" for rank in range(self.world_size)])):
+        for rank, (identity, _) in enumerate(peers):
             hosts[identity].append(rank)
-        return list(hosts.values())
+        idle = set.intersection(*(set(names) for _, names in peers))
+        return tuple(map(tuple, hosts.values())), self._idle_nccl_groups.pop(min(idle)) if idle else {}
 
-    def _open_gloo_group(self, store: dist.Store, rank: int, size: int) -> Any:
-        group = dist.ProcessGroupGloo(store, rank, size, self._gloo_options or self._timeout)
-        # Later groups share the first one's device, since each device is a thread that wakes a hundred times a second.
-        self._gloo_options = self._gloo_options or _torch.gloo_options_sharing_device(group, self._timeout)
-        return group
+    def _add_executor(self, kind: str, device: torch.device | None, *, threaded: bool) -> SerialExecutor:
+        executor = SerialExecutor(kind, device, threaded=threaded, number=len(self._executors))
+        executor.times_tasks = threaded
+        self._executors.append(executor)
+        return executor
+
+    def _own_part(self, partition: Partition) -> tuple[int, ...] | None:
+        return next((ranks for ranks in partition if self.rank in ranks), None)
+
+    def _open_nccl_group(self, partition: Partition) -> NcclGroup | None:
+        """Each takes hundreds of MB of the GPU, so there is one for each set of ranks."""
+        if partition not in self._nccl_groups:
+            groups = {ranks: dist.new_group(list(ranks), backend="nccl", timeout=self._timeout) for ranks in partition}
+            self._nccl_groups[partition] = groups.get(self._own_part(partition) or ())
+        return None if (backend := self._nccl_groups[partition]) is None else NcclGroup(backend)
+
+    def _open_gloo_group(self, partition: Partition) -> CollectiveGroup | None:
+        number, ranks = next(self._group_numbers), self._own_part(partition)
+        return None if ranks is None else CollectiveGroup(self._connect_gloo(number, ranks, threads=1))
+
+    def _open_message_group(self, partition: Partition, traffic: str) -> MessageGroup | None:
+        number, ranks = next(self._group_numbers), self._own_part(partition)
+        if ranks is None:
+            return None
+        key = number if len(ranks) <= FEW_RANKS else (ranks, traffic)
+        if key not in self._shared_backends:
+            self._shared_backends[key] = self._connect_gloo(number, ranks, threads=0)
+        return MessageGroup(self._shared_backends[key], number)
+
+    def _connect_gloo(self, number: int, ranks: Sequence[int], *, threads: int) -> Any:
+        """All share one Gloo device, since each device is a thread that wakes a hundred times a second."""
+        store = dist.PrefixStore(f"group{number}/{ranks[0]}", self._store)
+        like = self._gloo_with_device
+        options = self._timeout if like is None else _torch.gloo_options_sharing_device(like, self._timeout, threads)
+        backend = dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), options)
+        self._gloo_with_device = like or backend
+        return backend
 
     def _fail(self, error: BaseException) -> None:
         for executor in self._executors:

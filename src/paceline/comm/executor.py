@@ -1,79 +1,81 @@
 """Runs tasks one after another beside the training: on a thread, on a CUDA stream, or on both."""
 
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import attrgetter
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
 from paceline import telemetry
 from paceline._torch import patches
 from paceline._torch.patches import Patches
+from paceline.comm import streams
+from paceline.comm.streams import DeviceEvent
 from paceline.runtime import process
+
+Task = Callable[[], object]
 
 _SECONDS_TO_DRAIN_AFTER_A_CRASH = 2.0
 _SECONDS_TO_BECOME_IDLE = 5.0
 _SECONDS_FOR_GLOO = 0.02  # Its own threads free tensors too, under Python's lock, and cannot be joined.
 
 _executors: "weakref.WeakSet[SerialExecutor]" = weakref.WeakSet()
-_executor_streams: set[torch.cuda.Stream] = set()
+_executor_streams: set[Any] = set()
 _raised_errors: set[BaseException] = set()
+_number_of = attrgetter("_number")
+_work_numbers = itertools.count()
 _submitting = threading.RLock()
+_SUCCEEDED: futures.Future[None] = futures.Future()
+_SUCCEEDED.set_result(None)
 
 
-class DeviceEvent:
-    """A point in the work of the CPU, or of a GPU's current stream."""
+@dataclass(slots=True)
+class _Awaited:
+    """The number of the latest work of one executor that has been waited for."""
 
-    __slots__ = ("_event", "_seconds", "stream")
-
-    def __init__(self, device: torch.device) -> None:
-        self._seconds = time.perf_counter()
-        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._event = None if self.stream is None else self.stream.record_event(torch.cuda.Event(enable_timing=True))
-
-    def has_passed(self) -> bool:
-        return self._event is None or self._event.query()
-
-    def seconds_since(self, earlier: "DeviceEvent") -> float:
-        """Both events must have passed."""
-        if self._event is None or earlier._event is None:
-            return self._seconds - earlier._seconds
-        return float(earlier._event.elapsed_time(self._event)) / 1000
-
-    def seconds_until_now(self) -> float:
-        """Waits for a GPU to get through its current stream."""
-        now = DeviceEvent(self.stream.device if self.stream is not None else torch.device("cpu"))
-        if now._event is not None:
-            now._event.synchronize()
-        return now.seconds_since(self)
-
-    def precede(self, stream: torch.cuda.Stream | None) -> None:
-        """Make what is queued on `stream` from now on come after this event."""
-        if stream is not None and self._event is not None:
-            stream.wait_event(self._event)
+    number: int = -1
 
 
 class Work:
-    """A handle on one task, like that of an asynchronous collective."""
+    """A handle on one task, like that of an asynchronous collective.
 
+    A GPU uses a task's tensors long after the host has run it, so the submitter must keep them until it has waited.
+    """
+
+    __slots__ = ("_awaited", "_number", "ended", "future", "is_timed", "started", "submitted")
+
+    future: futures.Future[None]
     started: DeviceEvent
+    """Only if it `is_timed`."""
     ended: DeviceEvent
 
-    def __init__(self, device: torch.device) -> None:
-        self.submitted = DeviceEvent(device)
-        self.future: futures.Future[None] = futures.Future()
+    def __init__(self, device: torch.device | None, awaited: _Awaited, *, is_timed: bool) -> None:
+        self.submitted = DeviceEvent(device, timed=False)
+        self.is_timed, self._awaited, self._number = is_timed, awaited, next(_work_numbers)
 
     def is_done(self) -> bool:
         """Whether the task has succeeded, on the device too. Never waits."""
         return self.future.done() and self.future.exception() is None and self.ended.has_passed()
 
+    def precede_current_stream(self) -> None:
+        """For a task of another executor that needs this one, which must have been run without a thread."""
+        self.future.result()
+        device = self.submitted.stream.device
+        self.ended.precede(streams.cuda_for(device).current_stream(device))
+
     def wait(self) -> None:
         """Whatever the caller does next sees the task's result. On a GPU the streams wait, and the host need not."""
+        if self._number <= self._awaited.number:
+            return
         if not self.future.done():
             with telemetry.waiting():
                 futures.wait([self.future])
@@ -82,33 +84,45 @@ class Work:
             raise error
         if (home := self.submitted.stream) is not None:
             # Only the first use of a tensor waits, so every stream that may read the result later must wait now.
-            programs = (stream for stream in patches.cuda_streams - _executor_streams if stream.device == home.device)
-            for stream in {home, torch.cuda.current_stream(home.device), *programs}:
+            others = (stream for stream in patches.cuda_streams - _executor_streams if stream.device == home.device)
+            for stream in {home, streams.cuda_for(home.device).current_stream(home.device), *others}:
                 self.ended.precede(stream)
+        self._awaited.number = max(self._awaited.number, self._number)
+
+
+def wait_for_all(works: Iterable[Work]) -> None:
+    """The latest first, since on a GPU that covers all earlier tasks of its executor."""
+    for work in sorted(works, key=_number_of, reverse=True):
+        work.wait()
 
 
 def finish_within(works: Iterable[Work], seconds: float) -> bool:
     """Whether the host's share of the tasks is over within `seconds`."""
+    if not (queued := [work.future for work in works if work.future is not _SUCCEEDED]):
+        return True
     with telemetry.waiting():
-        return not futures.wait([work.future for work in works], seconds).not_done
+        return not futures.wait(queued, seconds).not_done
 
 
-Task = Callable[[], object]
-_Entry = tuple[Work, Task, str, Sequence[Work]]
+_Entry = tuple[Work, Task, str, str, Sequence[Work]]
 
 
 class SerialExecutor:
-    """Tasks run in the order submitted, each after all that its submitter had done. A failure fails all later ones."""
+    """Tasks run in the order submitted, each after all that its submitter had done. A failure fails all later ones.
 
-    def __init__(self, kind: str, device: torch.device, *, threaded: bool, number: int = 0) -> None:
-        self._kind = kind
-        self._device = device
-        self._stream = None
-        if device.type == "cuda":
+    `device` is None for tasks on the host's memory. `kind` labels the thread, and by default the tasks.
+    """
+
+    def __init__(self, kind: str, device: torch.device | None, *, threaded: bool, number: int = 0) -> None:
+        self.times_tasks = True
+        self._kind, self._device = kind, device
+        self._cuda, self._stream = streams.cuda_for(device), None
+        if self._cuda is not None:
             self._patches = Patches.shared()
             self._patches.track_cuda_streams()
-            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._stream = self._cuda.Stream(device, priority=-1)
             _executor_streams.add(self._stream)
+        self._awaited = _Awaited()
         self._queue: SimpleQueue[_Entry | None] | None = SimpleQueue() if threaded else None
         self._unfinished: set[Work] = set()
         self._failure: BaseException | None = None
@@ -119,16 +133,19 @@ class SerialExecutor:
             self._thread.start()
         _executors.add(self)
 
-    def submit(self, task: Task, name: str = "", after: Sequence[Work] = ()) -> Work:
-        work = Work(self._device)
+    def submit(self, task: Task, name: str = "", after: Sequence[Work] = (), kind: str = "") -> Work:
         with _submitting:
+            work = Work(self._device, self._awaited, is_timed=self.times_tasks)
+            entry = work, task, kind or self._kind, name, after
+            if self._queue is None and self._run(*entry):
+                work.future = _SUCCEEDED
+                return work
+            work.future = futures.Future()
             self._unfinished.add(work)
             if self._failure is not None:
                 self.fail(self._failure)
-            elif self._queue is None:
-                self._run(work, task, name, after)
-            else:
-                self._queue.put((work, task, name, after))
+            elif self._queue is not None:
+                self._queue.put(entry)
         return work
 
     def fail(self, error: BaseException) -> None:
@@ -143,7 +160,7 @@ class SerialExecutor:
         self._is_closed = True
         if self._queue is not None:
             self._queue.put(None)
-        elif self._stream is not None:
+        if self._stream is not None:
             self._stream.synchronize()  # The tasks' tensors are about to be freed.
 
     def _wait_until_idle(self) -> None:
@@ -156,31 +173,46 @@ class SerialExecutor:
             futures.wait([self.submit(lambda: None).future], _SECONDS_TO_BECOME_IDLE)
 
     def _serve(self, queue: "SimpleQueue[_Entry | None]") -> None:
+        if self._stream is not None:
+            self._cuda.set_device(self._stream.device)  # A thread starts on GPU 0, and would open a context there.
         while entry := queue.get():
-            self._run(*entry)
+            if self._run(*entry):
+                with suppress(futures.InvalidStateError):
+                    entry[0].future.set_result(None)
+                self._unfinished.discard(entry[0])
             del entry  # A task's tensors must not outlive it.
 
-    def _run(self, work: Work, task: Task, name: str, after: Sequence[Work]) -> None:
+    def _run(self, work: Work, task: Task, kind: str, name: str, after: Sequence[Work]) -> bool:
+        """Returns whether it succeeded."""
         if self._failure is not None:
-            return
+            return False
         try:
-            for earlier in after:
-                earlier.future.result()
-                earlier.ended.precede(self._stream)
-            with (
-                telemetry.span(self._kind, name),
-                nullcontext() if self._stream is None else torch.cuda.stream(self._stream),
-            ):
-                work.submitted.precede(self._stream)
-                work.started = DeviceEvent(self._device)
+            self._follow(work, after)
+            start_seconds = time.perf_counter()
+            if work.is_timed:
+                work.started = DeviceEvent(self._device, stream=self._stream)
+            if self._stream is None:
                 task()
-                work.ended = DeviceEvent(self._device)
+            else:
+                with self._cuda.stream(self._stream):
+                    task()
+            work.ended = DeviceEvent(self._device, timed=work.is_timed, stream=self._stream)
+            telemetry.record(kind, name, start_seconds)
         except Exception as error:
             self.fail(error)
-        else:
-            with suppress(futures.InvalidStateError):
-                work.future.set_result(None)
-            self._unfinished.discard(work)
+            return False
+        return True
+
+    def _follow(self, work: Work, after: Sequence[Work]) -> None:
+        latest: dict[object, Work] = {}  # on each stream, where it covers those before it
+        for earlier in after:
+            if earlier.future is not _SUCCEEDED:
+                earlier.future.result()
+            if (stream := earlier.ended.stream) is not self._stream and stream is not None:
+                latest[stream] = max(earlier, latest.get(stream, earlier), key=_number_of)
+        for earlier in latest.values():
+            earlier.ended.precede(self._stream)
+        work.submitted.precede(self._stream)
 
 
 def _unfinished() -> "list[futures.Future[None]]":

@@ -34,9 +34,11 @@ class _RankProgress(NamedTuple):
 
 
 class StepWatchdog:
-    def __init__(self, store: dist.Store, rank: int, world_size: int, fail: Callable[[BaseException], None]) -> None:
-        self._rank, self._world_size = rank, world_size
-        self._fail = fail
+    def __init__(
+        self, store: dist.Store, rank: int, world_size: int, fail: Callable[[BaseException], None], *, on_nccl: bool
+    ) -> None:
+        self._rank, self._world_size, self._on_nccl = rank, world_size, on_nccl
+        self._store, self._fail = store, fail
         self._steps = self._ended_steps = self._votes = 0
         self._collectives_at_step = 0
         self._awaited: Work | None = None
@@ -44,7 +46,6 @@ class StepWatchdog:
         self._deciding = threading.Lock()
         self._closed = threading.Event()
         if world_size > 1:
-            self._store = store.clone()  # a connection of its own, since a store's calls queue behind one that waits
             self._publish(self._progress())
             self._thread = threading.Thread(target=self._watch, name="paceline watchdog", daemon=True)
             self._thread.start()
@@ -102,6 +103,9 @@ class StepWatchdog:
             progress = self._progress()
             still_ticks = still_ticks + 1 if progress == previous else 0
             previous = progress
+            # NCCL returns from a collective at once. The rank then waits wherever it next needs a result from its GPU.
+            if self._on_nccl and still_ticks > 0:
+                progress = progress._replace(inside_collective=True)
             waiting = self._awaited is not None and not self._awaited.future.done()
             stuck = still_ticks > 0 and (waiting or progress.inside_collective)
             try:

@@ -142,10 +142,22 @@ def _load(
             batches = iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    copier = torch.cuda.Stream(device) if device.type == "cuda" else None
     for batch in batches:
         if isinstance(batch, PacelineError):
             raise batch
-        yield [tensor.to(device, non_blocking=True) for tensor in batch]
+        yield batch if copier is None else _copy_to_gpu(batch, copier)
+
+
+def _copy_to_gpu(batch: Batch, copier: torch.cuda.Stream) -> Batch:
+    """The host is ahead of its GPU, so on a stream of its own the copy overlaps the end of the step before."""
+    training = torch.cuda.current_stream(copier.device)
+    with torch.cuda.stream(copier):
+        copies = [tensor.to(copier.device, non_blocking=True) for tensor in batch]
+    training.wait_stream(copier)
+    for copy in copies:
+        copy.record_stream(training)
+    return copies
 
 
 def _exit_with_parent(parent: int, _: int) -> None:

@@ -13,11 +13,10 @@ from torch.optim import swa_utils
 
 from paceline import _torch
 from paceline.comm.communicator import Communicator
-from paceline.engine import guard
+from paceline.engine import aliases, guard
 from paceline.engine.backward import GradientSync
-from paceline.engine.overlap_warnings import OverlapWarnings
+from paceline.engine.overlap_warnings import OverlapWarnings, await_update
 from paceline.engine.step import PendingUpdate
-from paceline.engine.updater import await_update
 
 Pair = tuple[Tensor, Tensor]
 """An average, and the weight that it follows."""
@@ -56,8 +55,7 @@ class MovingAverages:
         work = self._executor.submit(partial(update, batch), self._sync.names[min(pairs)], [earlier.work])
         # The loop may write to a weight, by any of its names, so those wait for the average too.
         guarded = [*filter(guard.is_guarded, earlier.guarded), *(average for average, _ in batch)]
-        for tensor in guarded:
-            guard.guard(tensor, partial(await_update, work, self._warnings))
+        guard.guard(guarded, partial(await_update, work, self._warnings))
         self._sync.step.updates.append(PendingUpdate(work, list(pairs), guarded, (update, batch)))
 
 
@@ -88,7 +86,7 @@ def update_parameters(
 def _find_deferrable(pairs: Sequence[Pair]) -> dict[int, Tensor]:
     """The averages that a guard can cover, by their weight's `id`."""
     averages = {id(weight): average for average, weight in pairs if _can_defer(average, weight)}
-    aliased = guard.find_unguardable(list(averages.values()))
+    aliased = aliases.find_unguardable(list(averages.values()))
     return {key: average for key, average in averages.items() if id(average) not in aliased}
 
 

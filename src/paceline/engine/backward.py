@@ -1,7 +1,7 @@
 """The backward half of the engine: hands each gradient to the reducer. All are sent before backward returns."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,9 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline import telemetry
 from paceline._torch import checks, patches
+from paceline.comm import streams
 from paceline.comm.communicator import Communicator
-from paceline.comm.executor import DeviceEvent
+from paceline.comm.streams import DeviceEvent
 from paceline.engine import guard
 from paceline.engine.buffers import Buffers, shapes_of
 from paceline.engine.consistency import ConsistencyCheck
@@ -81,13 +82,13 @@ class GradientSync:
         self.listeners: list[Listener] = []
         self.step = Step(DeviceEvent(comm.device))
         self._comm, self._warnings, self._should_average = comm, warnings, should_average
-        self._control = comm.open_channel("report", on_cpu=True)
-        self._on_device = comm.open_channel("buffers")  # for the norms too
+        self._control = comm.control
+        self._on_device = comm.open_light_channel("buffers")  # for the norms too
         self.buffers = Buffers(members, comm, self._on_device, follow_backward=sends_buffers)
         self.consistency = ConsistencyCheck(self.parameters, self.names, self._control, comm.world_size)
         self.hooks = GradientHooks(self.parameters, self.names, self._on_new_task, self._on_trigger)
         modules = list(members.modules.values())
-        self._selector = ExchangeSelector(comm, self._control, self.parameters, self.names, modules, options, warnings)
+        self._selector = ExchangeSelector(comm, self.parameters, self.names, modules, options, warnings)
         self._reducer = Reducer(self._selector)
         self.has_tied_embeddings = bool(self._selector.tied.wanted)
         self._shares_nccl = comm.uses_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
@@ -95,7 +96,7 @@ class GradientSync:
         # What earlier steps have shown.
         self._optimizer_steps = 0
         self._trainable: list[bool] = []
-        self._agreed_checksum: int | None = None
+        self._agreed: tuple[object, int] = None, 0  # which parameters are trainable and the buffers' shapes; checksum
         self._sends_late = False
         self._last_metadata: StepMetadata | None = None  # of the last synchronised backward, until the next
         self._selector_has_learned = False  # from that
@@ -150,6 +151,8 @@ class GradientSync:
     def _begin(self) -> None:
         self._check_previous(self.step)
         self.step.close_norms()
+        if streams.is_capturing_graph(self._comm.device):
+            raise PacelineError("paceline cannot run within a CUDA graph. Capture no backward, or use torch's DDP.")
         if synchronised := self._should_average():
             self._vote(steps=False)
         self.buffers.stop_watching()
@@ -209,7 +212,7 @@ class GradientSync:
             self._send_late(_UNEVEN_GRAPHS)
         self._teach_selector()
         self._last_metadata = None
-        self._reducer.layout.plan_next_step(merged.timing, reduces_first=bool(self._norm_orders))
+        self._reducer.plan_next_step(merged.timing, reduces_first=bool(self._norm_orders))
 
     def _teach_selector(self) -> None:
         if self._last_metadata is not None and not self._selector_has_learned:
@@ -218,7 +221,7 @@ class GradientSync:
 
     def _notice_freezing(self) -> None:
         with guard.bypassed():
-            trainable = [parameter.requires_grad for parameter in self.parameters]
+            trainable = list(map(attrgetter("requires_grad"), self.parameters))
         if trainable != self._trainable:
             if self._reducer.layout is not None:
                 self._warnings.warn_once(_REFROZEN)
@@ -232,8 +235,9 @@ class GradientSync:
         orders = self._norm_orders if self._has_stepped else sorted({2.0, *self._norm_orders})
         with guard.bypassed():
             reduction = self._reducer.begin(arrivals, loss_scale=step.loss_scale, norm_orders=orders)
-        if reduction.is_first:
-            self.hooks.set_triggers(bucket.members[0] for bucket in reduction.layout.buckets)
+        buckets = reduction.layout.buckets
+        numbers = range(len(buckets)) if reduction.is_timed else reduction.layout.trigger_buckets
+        self.hooks.set_triggers({buckets[number].members[0] for number in numbers})
         step.gradients = PendingGradients(reduction, self.parameters)
         return step.gradients
 
@@ -247,7 +251,7 @@ class GradientSync:
         self._selector.tied.offer(index, part)
         if step.gradients is not None and not self._sends_late:
             step.gradients.load_first_part(index)
-            step.ready[index] = DeviceEvent(self._comm.device)
+            self._note_ready(step, [index])
             self._send(step, step.gradients)
 
     def _on_trigger(self) -> None:
@@ -258,14 +262,17 @@ class GradientSync:
         if not arrivals or not step.synchronised:
             return
         if gradients is None:  # This backward only observes the order, and whether hooks read earlier gradients.
-            step.ready[arrivals[-1]] = DeviceEvent(self._comm.device)
+            self._note_ready(step, arrivals[-1:])
             gradient = self.parameters[arrivals[-1]].grad
             if not self._sends_late and gradient is not None and checks.support().guards:
-                guard.guard(gradient, partial(self._send_late, _READ_IN_BACKWARD), is_gradient=True)
+                guard.guard([gradient], lambda _: self._send_late(_READ_IN_BACKWARD), are_gradients=True)
         elif not self._sends_late:
-            for index in filter(gradients.note_arrival, arrivals):
-                step.ready.setdefault(index, DeviceEvent(self._comm.device))
+            self._note_ready(step, gradients.note_arrivals(arrivals))
             self._send(step, gradients)
+
+    def _note_ready(self, step: Step, indices: Iterable[int]) -> None:
+        if step.gradients is None or step.gradients.reduction.is_timed:
+            step.ready = dict.fromkeys(indices, DeviceEvent(self._comm.device)) | step.ready
 
     def _send(self, step: Step, gradients: PendingGradients) -> None:
         for number in gradients.reduction.send():
@@ -274,15 +281,15 @@ class GradientSync:
 
     def _take_arrivals(self, step: Step) -> list[int]:
         """The parameters that have got their first gradient of this backward since the last call."""
-        new, arrivals = [], self.hooks.take_arrivals()
+        new, arrivals, parameters, order = [], self.hooks.take_arrivals(), self.parameters, step.arrivals
         for index in arrivals:
-            parameter = self.parameters[index]
+            parameter = parameters[index]
             if (gradient := parameter.grad) is None or not parameter.requires_grad:
                 continue
-            if gradient.layout != torch.strided:
+            if gradient.layout is not torch.strided:
                 raise sparse_gradient_error(self.names[index])
-            if index not in step.arrivals:
-                step.arrivals[index] = len(step.arrivals) + 1
+            if index not in order:
+                order[index] = len(order) + 1
                 new.append(index)
             elif step.gradients is not None and step.gradients.is_loaded(index):
                 raise PacelineError(f"{self.names[index]} got a gradient after its first was sent: {_REENTRANT}")
@@ -297,9 +304,7 @@ class GradientSync:
         self._warnings.warn_once(reason)
 
     def _stop_watching_reads(self) -> None:
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                guard.lift(parameter.grad)
+        guard.lift(parameter.grad for parameter in self.parameters if parameter.grad is not None)
 
     # The end of a backward
 
@@ -322,32 +327,34 @@ class GradientSync:
                 listener.backward_ended(step.gradients)
 
     def _send_the_rest(self, step: Step) -> None:
-        ended, gradients = DeviceEvent(self._comm.device), step.gradients
+        gradients = step.gradients
         arrivals = [
             NO_GRADIENT if parameter.grad is None else step.arrivals.get(index, KEPT_GRADIENT)
             for index, parameter in enumerate(self.parameters)
         ]
         if gradients is None:
-            step.ready |= {index: ended for index in range(len(self.parameters)) if index not in step.arrivals}
+            self._note_ready(step, (index for index in range(len(self.parameters)) if index not in step.arrivals))
             self._stop_watching_reads()
         else:
-            step.ready |= dict.fromkeys(gradients.load_the_rest(), ended)
+            self._note_ready(step, gradients.load_the_rest())
             gradients.reduction.send()
 
-        buffers = self.buffers.current() if self.buffers.follow_backward else []
-        model_checksum = checksum((self._trainable, shapes_of(buffers)))
+        buffers = self.buffers.due_after_backward()
+        model = self._trainable, shapes_of(buffers)
+        is_agreed = model == self._agreed[0]
+        model_checksum = self._agreed[1] if is_agreed else checksum(model)
         metadata = self._send_metadata(step, model_checksum, arrivals)
-        if model_checksum != self._agreed_checksum:
+        if not is_agreed:
             # Messages of different sizes would abort the process, so nothing new is sent before all agree on it.
             self._check_invariants(metadata)
-            self._agreed_checksum = model_checksum
-        self.buffers.broadcast(buffers)
+            self._agreed = model, model_checksum
+        self.buffers.send_after_backward(buffers, model[1])
         if gradients is None:
             self._teach_selector()
             gradients = self._begin_reduction(step, metadata.merged.arrivals)
             gradients.load_the_rest()
             gradients.reduction.send()
-        gradients.reduction.finish(self._on_device)
+        self._reducer.finish(gradients.reduction, self._on_device)
         self._selector.tied.forget_parts()
         self._reducer.measure_later(gradients.reduction, step.began, step.ready)
         step.norms = gradients.complete(metadata, self._warnings, step.asked_norms)
@@ -364,7 +371,7 @@ class GradientSync:
             ),
             buffer_writes=self.buffers.take_writes(),
             arrivals=arrivals,
-            timing=self._reducer.take_timing(),
+            timing=self._reducer.latest_timing(),
             for_exchanges=self._selector.metadata(backward_seconds),
         )
         self._last_metadata, self._selector_has_learned = metadata, False

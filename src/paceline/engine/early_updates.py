@@ -21,6 +21,7 @@ class EarlyUpdateCheck:
     def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor], *, updates_early: bool) -> None:
         self.optimizer = optimizer
         self.settings = partial_step.record_settings(optimizer)
+        self._tensor_settings = self._find_tensor_settings()
         self.updates_early = updates_early
         self.updated: set[int] = set()
         self._parameters = parameters
@@ -29,14 +30,18 @@ class EarlyUpdateCheck:
         self._when_touched: dict[int, Tensor] = {}
         self._checked = False
 
-    def watch(self, name: str, tensor: Tensor, await_update: OnTouch) -> None:
-        """Guard a tensor that an early update uses."""
-        self._watched.append((name, tensor))
-        guard.guard(tensor, partial(self._on_touch, weakref.ref(self), name, tensor, await_update))
+    def watch(self, name: str, tensors: Sequence[Tensor], await_update: OnTouch) -> None:
+        """Guard the tensors that a parameter's early update uses."""
+        self._watched += [(name, tensor) for tensor in tensors]
+        guard.guard(tensors, partial(self._on_touch, weakref.ref(self), name, await_update))
 
     def found_no_change(self, gradients: PendingGradients | None) -> bool:
         """Call once, in `step()`. A change that came too late for the updates is an error."""
-        same_settings = partial_step.same_settings(self.settings, partial_step.record_settings(self.optimizer))
+        same_settings = partial_step.same_settings(
+            self.settings,
+            partial_step.record_settings(self.optimizer),
+            trust_gpu_tensors=self._find_tensor_settings() == self._tensor_settings,
+        )
         if not self.updated:
             untouched = gradients is not None and all(map(gradients.is_untouched, gradients.guarded))
             return same_settings and untouched and self._versions == self._read_versions()
@@ -56,8 +61,8 @@ class EarlyUpdateCheck:
         return True
 
     @staticmethod
-    def _on_touch(reference: "weakref.ref[EarlyUpdateCheck]", name: str, tensor: Tensor, await_update: OnTouch) -> None:
-        await_update()
+    def _on_touch(reference: "weakref.ref[EarlyUpdateCheck]", name: str, await_update: OnTouch, tensor: Tensor) -> None:
+        await_update(tensor)
         if (check := reference()) is not None and not check._checked:
             check._keep_copy(name, tensor)
 
@@ -67,6 +72,10 @@ class EarlyUpdateCheck:
             raise early_update_error(f"backward computed with {name} again after its gradient was complete")
         with guard.bypassed():
             self._when_touched[id(tensor)] = tensor.detach().clone()
+
+    def _find_tensor_settings(self) -> list[tuple[int, int]]:
+        values = (value for group in self.optimizer.param_groups for value in group.values())
+        return [(id(value), _torch.version_of(value)) for value in values if isinstance(value, Tensor)]
 
     def _read_versions(self) -> list[int]:
         with guard.bypassed():

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import os
 import weakref
 from collections.abc import Sequence
 
@@ -119,6 +120,11 @@ class Engine(abc.ABC):
         if device.type == "cpu":
             process.keep_freed_memory()
         comm = Communicator(device, members.group)
+        if comm.on_gpu and os.getenv("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            self.warnings.warn_once(
+                "with CUDA_DEVICE_MAX_CONNECTIONS=1, a GPU starts all work in one order, so the exchange cannot "
+                "overlap the next forward. Unset it, or set it to 32."
+            )
         self.sync = GradientSync(
             members, comm, exchange, self.warnings, self._should_average, sends_buffers=self.owns_buffers
         )

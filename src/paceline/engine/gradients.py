@@ -1,21 +1,25 @@
 """Makes each parameter's `.grad` show the average that a reduction is computing, and makes its readers wait for it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
+from itertools import compress
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
 
 from paceline._torch import checks
-from paceline.comm.executor import Work
-from paceline.engine import guard
+from paceline.comm.executor import Work, wait_for_all
+from paceline.engine import aliases, guard
 from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.norms import GradientNorms
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
 from paceline.exchange.reducer import Reduction
 from paceline.runtime import process
+
+_get_grad = attrgetter("grad")
 
 
 class PendingGradients:
@@ -34,20 +38,22 @@ class PendingGradients:
         self._aliased: set[int] = set()
         if self._can_guard:
             self._leave_kept_gradients_alone()
-            kept = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-            ours = [view.values for bucket in self.layout.buckets for view in bucket.views.values()] if kept else []
-            self._aliased = guard.find_unguardable(kept, own_aliases=ours)
+            if kept := [gradient for gradient in map(_get_grad, parameters) if gradient is not None]:
+                ours = [view.values for bucket in self.layout.buckets for view in bucket.views.values()]
+                self._aliased = aliases.find_unguardable(kept, own_aliases=ours)
 
     def is_loaded(self, index: int) -> bool:
         return self.layout.bucket_of[index] in self.reduction.loaded
 
-    def note_arrival(self, index: int) -> bool:
-        """Load the parameter's bucket if this was its last gradient to arrive, and return whether it was."""
-        number = self.layout.bucket_of[index]
-        self._missing[number] -= 1
-        if not self._missing[number]:
-            self._load(number)
-        return not self._missing[number]
+    def note_arrivals(self, indices: Iterable[int]) -> list[int]:
+        """Load each bucket whose last gradient is among these, and return those parameters."""
+        bucket_of, missing, last = self.layout.bucket_of, self._missing, []
+        for index in indices:
+            missing[number := bucket_of[index]] -= 1
+            if not missing[number]:
+                self._load(number)
+                last.append(index)
+        return last
 
     def load_first_part(self, index: int) -> None:
         """A kept gradient may be in the bucket's memory, where autograd is yet to add to it."""
@@ -74,25 +80,23 @@ class PendingGradients:
                 "something holds an alias of the gradient of a parameter (.grad.data, a view or a flat buffer), so "
                 "backward waits for its average. Drop the alias, or use zero_grad(set_to_none=True)."
             )
-        for index, number in self.layout.bucket_of.items():
-            if index in self.guarded:
-                continue
+        for index in sorted(self.layout.bucket_of.keys() - self.guarded.keys()):
+            number = self.layout.bucket_of[index]
             parameter, average = self._parameters[index], self.reduction.average_of(index)
             if parameter.grad is None:
                 if metadata.merged.arrivals[index] == NO_GRADIENT:
                     continue
                 # Only other ranks used the parameter.
                 if self._can_guard:
-                    parameter.grad = self.guarded[index] = average.data
-                    self._guard(index)
+                    parameter.grad = average.data
+                    self._guard(number, {index: parameter.grad})
                     continue
                 parameter.grad = torch.empty_like(average)
             self.reduction.wait_for(number)
             parameter.grad.data.copy_(average)
-        present = {index: self._parameters[index].grad for index in self.layout.bucket_of}
-        norms = self._norms = GradientNorms(self.reduction.norms, present, asked_norms)
-        for index in present.keys() - self.guarded.keys():
-            norms.before_read(index)
+        plain = {index: self._parameters[index].grad for index in self.layout.bucket_of.keys() - self.guarded.keys()}
+        norms = self._norms = GradientNorms(self.reduction.norms, self.guarded | plain, asked_norms)
+        norms.before_read(plain.values())
         return norms
 
     def is_pending(self, index: int) -> bool:
@@ -100,42 +104,64 @@ class PendingGradients:
         gradient = self.guarded.get(index)
         return gradient is not None and guard.is_guarded(gradient) and self._parameters[index].grad is gradient
 
+    def are_pending(self, indices: Sequence[int]) -> bool:
+        gradients = [self.guarded[index] for index in indices if index in self.guarded]
+        present = map(_get_grad, map(self._parameters.__getitem__, indices))
+        return len(gradients) == len(indices) and all(map(is_, gradients, present)) and guard.are_guarded(gradients)
+
+    def is_late(self, index: int) -> bool:
+        """Whether the average may arrive after that of the first layers. If not, deferring its update gains nothing."""
+        return index in self.layout.bucket_of and self.layout.bucket_of[index] not in self.reduction.early_buckets
+
     def is_untouched(self, index: int) -> bool:
         return self.is_pending(index) and guard.is_untouched(self.guarded[index])
+
+    def settle_buckets(self, numbers: Set[int]) -> None:
+        """Like `settle`, for some buckets, and only once nothing follows the norms."""
+        wait_for_all(work for number in numbers for work in self.reduction.works[number])
+        indices = (index for number in numbers for index in self.layout.buckets[number].members)
+        guard.lift([self.guarded[index] for index in indices if index in self.guarded])
 
     def settle(self) -> None:
         """Wait for every slice, and take the guards off. Updates that read the gradients must be over."""
         self.reduction.wait_for_all()
         if self._norms is not None:
-            for index in self.guarded:
-                self._norms.before_read(index)
-        guard.lift(*self.guarded.values())
+            self._norms.before_read(self.guarded.values())
+        guard.lift(self.guarded.values())
         self.guarded.clear()
 
     def _leave_kept_gradients_alone(self) -> None:
         """If the user has kept an earlier step's gradient, it must not change, so its bucket moves to new memory."""
         for bucket in self.layout.buckets:
-            if any(v.count_aliases() and not v.holds(self._parameters[i].grad) for i, v in bucket.views.items()):
+            aliased = compress(bucket.members, bucket.count_aliases())
+            if not all(bucket.views[index].holds(self._parameters[index].grad) for index in aliased):
                 bucket.allocate()
 
     def _load(self, number: int) -> None:
         self._free_local()
-        views = self.layout.buckets[number].views
-        gradients = {index: self._parameters[index].grad for index in views}
+        views, parameters = self.layout.buckets[number].views, self._parameters
+        gradients = {index: parameters[index].grad for index in views}
         self.reduction.load(number, gradients)
-        for index, gradient in gradients.items():
-            if gradient is not None and self._can_guard and id(gradient) not in self._aliased:
-                if not views[index].holds(gradient):
-                    self._local[index] = gradient.data
-                gradient.data = views[index].values
-                self.guarded[index] = gradient
-                self._guard(index)
+        if not self._can_guard:
+            return
+        moving = {i: g for i, g in gradients.items() if g is not None and id(g) not in self._aliased}
+        kept = aliases.find_not_alone(moving)
+        if process.is_slow_to_free(self.layout.buckets[number].flat):
+            kept = list(moving)
+        for index in kept:
+            if not views[index].holds(moving[index]):
+                self._local[index] = moving[index].data
+        for index, gradient in moving.items():
+            gradient.data = views[index].values
+        self._guard(number, moving)
 
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
         local, self._local = self._local, {}
-        views = (item for bucket in self.layout.buckets for item in bucket.views.items())
-        aliased = {*local, *(index for index, view in views if index in self.guarded and view.count_aliases() > 1)}
+        aliased = set(local)
+        for bucket in self.layout.buckets:
+            if max(counts := bucket.count_aliases()) > 1:
+                aliased.update(i for i, n in zip(bucket.members, counts, strict=True) if n > 1 and i in self.guarded)
         for index in aliased:
             gradient = guard.touch(self.guarded.pop(index))
             if index in local:
@@ -144,25 +170,26 @@ class PendingGradients:
 
     def _free_local(self) -> None:
         """Free those that nothing else holds. Autograd holds a gradient until its hook returns."""
-        unshared = self._local.keys() - guard.find_shared(self._local)
+        if not self._local:
+            return
+        unshared = self._local.keys() - aliases.find_shared(self._local)
         if large := list(filter(process.is_slow_to_free, [self._local.pop(index) for index in unshared])):
             process.free_in_background(large)
 
-    def _guard(self, index: int) -> None:
-        works = self.reduction.works[self.layout.bucket_of[index]]
-        guard.guard(
-            self.guarded[index], partial(self._await_average, weakref.ref(self), index, works), is_gradient=True
-        )
+    def _guard(self, number: int, gradients: dict[int, Tensor]) -> None:
+        self.guarded |= gradients
+        on_touch = partial(self._await_average, weakref.ref(self), self.reduction.works[number])
+        guard.guard(gradients.values(), on_touch, are_gradients=True)
 
     @staticmethod
-    def _await_average(reference: "weakref.ref[PendingGradients]", index: int, works: list[Work]) -> None:
+    def _await_average(reference: "weakref.ref[PendingGradients]", works: list[Work], gradient: Tensor) -> None:
         if (self := reference()) is None or self.is_complete:
-            for work in works:
-                work.wait()
+            wait_for_all(works)
             if self is not None and self._norms is not None:
-                self._norms.before_read(index)
-        else:
-            raise PacelineError(
-                f"the gradient of {self.layout.names[index]} was read during backward while it was being averaged. "
-                "Read each gradient in its own register_post_accumulate_grad_hook, or after backward."
-            )
+                self._norms.before_read([gradient])
+            return
+        name = next(self.layout.names[index] for index, other in self.guarded.items() if other is gradient)
+        raise PacelineError(
+            f"the gradient of {name} was read during backward while it was being averaged. "
+            "Read each gradient in its own register_post_accumulate_grad_hook, or after backward."
+        )

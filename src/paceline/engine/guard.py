@@ -9,26 +9,27 @@ autograd holds, so a dropped model would stay in memory.
 
 import os
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from itertools import pairwise
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline import _torch
-from paceline._torch import checks, patches
+from paceline._torch import checks
 
-OnTouch = Callable[[], None]
+OnTouch = Callable[[Tensor], object]
 Operation = Callable[[list[Tensor]], object]
 """Changes each of the tensors in place."""
 
+_GRAD: Any = Tensor.grad
 # What `zero_grad`, freezing and looking up a device need. None of it shows a value.
-_PROPERTIES = ("device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "layout", "ndim", "requires_grad", "shape")
+_PROPERTIES = ("device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "is_sparse", "layout", "ndim", "shape")
 _METADATA = {
-    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_sparse")),
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "requires_grad")),
     *(getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")),
     *(getattr(Tensor, name) for name in ("__len__", "dim", "element_size", "numel", "requires_grad_", "size")),
 }
@@ -60,7 +61,27 @@ class bypassed:
 
 @cache
 def _guarded_class(plain: type[Tensor]) -> type[Tensor]:
-    return _torch.intercepting_class(plain, _on_use, _on_operator)
+    return _torch.intercepting_class(plain, _on_use, _on_operator, grad=property(_get_grad, _set_grad, _delete_grad))
+
+
+# `zero_grad` comes to these for every weight, and they take a tenth of the time of `_on_operator`.
+
+
+@_torch.never_compile
+def _get_grad(tensor: Tensor) -> Tensor | None:
+    with _torch.without_torch_function():
+        return _GRAD.__get__(tensor)  # type: ignore[no-any-return]
+
+
+@_torch.never_compile
+def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    with _torch.without_torch_function() if gradient is None else bypassed():
+        _GRAD.__set__(tensor, gradient)
+
+
+@_torch.never_compile
+def _delete_grad(tensor: Tensor) -> None:
+    _set_grad(tensor, None)
 
 
 @torch.compiler.disable
@@ -84,22 +105,42 @@ def _on_operator(func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] 
     return func(*args, **kwargs)
 
 
-def guard(tensor: Tensor, on_touch: OnTouch, *, is_gradient: bool = False) -> None:
-    """Call `on_touch` before the next operation that reads or writes the tensor's values.
+def guard(tensors: Iterable[Tensor], on_touch: OnTouch, *, are_gradients: bool = False) -> None:
+    """Call `on_touch` with each tensor, before the next operation that reads or writes its values.
 
     A gradient has no second name by which it could be read, so zeroing it can be queued.
     """
-    attributes = vars(tensor)
+    set_class = _torch.set_class
     with _changing_class:
-        if "_on_touch" not in attributes:
-            _torch.set_class(tensor, _guarded_class(type(tensor)))
-        attributes["_on_touch"] = on_touch
-        if is_gradient:
-            attributes["_is_gradient"] = True
+        for tensor in tensors:
+            attributes = tensor.__dict__
+            if "_on_touch" not in attributes:
+                set_class(tensor, _guarded_class(type(tensor)))
+            attributes["_on_touch"] = on_touch
+            if are_gradients:
+                attributes["_is_gradient"] = True
+
+
+class SharedGuard:
+    """Like `guard`, but the first touch lifts the guards of all the tensors, for as long as this object is held."""
+
+    def __init__(self, tensors: Sequence[Tensor], on_touch: OnTouch) -> None:
+        self._tensors, self._callback = tensors, partial(self._on_touch, weakref.ref(self), on_touch)
+        guard(tensors, self._callback)
+
+    @staticmethod
+    def _on_touch(reference: "weakref.ref[SharedGuard]", on_touch: OnTouch, tensor: Tensor) -> None:
+        on_touch(tensor)
+        if (self := reference()) is not None:
+            lift([other for other in self._tensors if other.__dict__.get("_on_touch") is self._callback])
 
 
 def is_guarded(tensor: Tensor) -> bool:
-    return "_on_touch" in vars(tensor)
+    return "_on_touch" in tensor.__dict__
+
+
+def are_guarded(tensors: Iterable[Tensor]) -> bool:
+    return all("_on_touch" in tensor.__dict__ for tensor in tensors)
 
 
 def is_untouched(tensor: Tensor) -> bool:
@@ -123,9 +164,9 @@ def queued(tensor: Tensor) -> tuple[Operation, ...]:
     return vars(tensor).get("_queued", ())  # type: ignore[no-any-return]
 
 
-def take_queued(tensor: Tensor) -> tuple[Operation, ...]:
-    """The caller must apply them, before the guard is lifted."""
-    return vars(tensor).pop("_queued", ())  # type: ignore[no-any-return]
+def take_queued(tensors: Iterable[Tensor]) -> dict[int, tuple[Operation, ...]]:
+    """By the position of each tensor that has any. The caller must apply them, before the guard is lifted."""
+    return {n: tensor.__dict__.pop("_queued") for n, tensor in enumerate(tensors) if "_queued" in tensor.__dict__}
 
 
 def apply_queued(queues: Iterable[tuple[Tensor, tuple[Operation, ...]]]) -> None:
@@ -140,22 +181,23 @@ def apply_queued(queues: Iterable[tuple[Tensor, tuple[Operation, ...]]]) -> None
 
 
 def touch(tensor: Tensor) -> Tensor:
-    if on_touch := vars(tensor).get("_on_touch"):
-        on_touch()
-        lift(tensor)
+    if on_touch := tensor.__dict__.get("_on_touch"):
+        on_touch(tensor)
+        lift([tensor])
     return tensor
 
 
-def lift(*tensors: Tensor) -> None:
+def lift(tensors: Iterable[Tensor]) -> None:
     """Take the guards off without calling them. Whatever they guarded must be over."""
+    queues, set_class = [], _torch.set_class
     with _changing_class:
-        queues = []
-        for tensor in filter(is_guarded, tensors):
-            _torch.set_class(tensor, vars(type(tensor))["plain"])
-            del vars(tensor)["_on_touch"]
-            vars(tensor).pop("_is_gradient", None)
-            if operations := take_queued(tensor):
-                queues.append((tensor, operations))
+        for tensor in tensors:
+            if "_on_touch" in (attributes := tensor.__dict__):
+                set_class(tensor, type(tensor).plain)  # type: ignore[attr-defined]
+                del attributes["_on_touch"]
+                attributes.pop("_is_gradient", None)
+                if "_queued" in attributes:
+                    queues.append((tensor, attributes.pop("_queued")))
         if queues:
             apply_queued(queues)
 
@@ -178,57 +220,6 @@ def _find_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _find_tensors(value.values())
         elif isinstance(value, slice):
             yield from _find_tensors((value.start, value.stop, value.step))
-
-
-def is_held_by_cpp(parameter: Tensor) -> bool:
-    return _torch.count_cpp_references(parameter) > 1  # One is the node that accumulates its gradient.
-
-
-def find_shared(tensors: Mapping[int, Tensor]) -> set[int]:
-    """The keys of those tensors whose memory some tensor outside `tensors` uses too."""
-    storages = {key: tensor.untyped_storage() for key, tensor in tensors.items()}
-    own = Counter(storages.values())
-    return {key for key, storage in storages.items() if _torch.count_tensors_using(storage) > own[storage]}
-
-
-def find_unguardable(tensors: Sequence[Tensor], own_aliases: Sequence[Tensor] = ()) -> set[int]:
-    """The ids of those tensors whose values can be reached around the guard, such as through an earlier `.data`.
-
-    Lying beside another of `tensors` in one storage does not count, since cuDNN keeps an LSTM's weights that way.
-    """
-    with bypassed():
-        sharers: defaultdict[torch.UntypedStorage, dict[int, Tensor]] = defaultdict(dict)
-        for tensor in filter(can_be_guarded, tensors):
-            sharers[tensor.untyped_storage()][id(tensor)] = tensor
-        harmless = Counter(alias.untyped_storage() for alias in own_aliases)
-        safe = {
-            key
-            for storage, known in sharers.items()
-            if _torch.count_tensors_using(storage) == len(known) + harmless[storage]
-            and not _is_reachable_outside_torch(storage)
-            if len(known) == 1 or _are_disjoint(known.values())
-            for key in known
-        }
-    return {id(tensor) for tensor in tensors} - safe
-
-
-def _is_reachable_outside_torch(storage: torch.UntypedStorage) -> bool:
-    """Through an address, or from another process. Torch calls all GPU memory shared."""
-    return storage in patches.addressed_storages or (storage.device.type == "cpu" and storage.is_shared())
-
-
-def _are_disjoint(tensors: Iterable[Tensor]) -> bool:
-    extents = []
-    for tensor in tensors:
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        start = int(tensor.storage_offset())
-        extents.append((start * tensor.itemsize, (start + reach) * tensor.itemsize))
-    return all(end <= start for (_, end), (start, _) in pairwise(sorted(extents)))
-
-
-def is_held_elsewhere(tensors: Sequence[Tensor]) -> bool:
-    """For tensors that only their module should hold, such as buffers."""
-    return bool(find_unguardable(tensors)) or any(map(_torch.count_cpp_references, tensors))
 
 
 def can_be_guarded(tensor: Tensor) -> bool:

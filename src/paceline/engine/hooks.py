@@ -2,9 +2,10 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,8 @@ from paceline.errors import PacelineError
 from paceline.runtime.process import main_frame
 
 _NODES_NEAR_LOSS = 64
+
+_kind_of = attrgetter("dtype", "device", "shape")
 
 
 class GradientHooks:
@@ -45,21 +48,24 @@ class GradientHooks:
             if parameter.is_floating_point() or parameter.is_complex()
         }
         self._on_trigger = _torch.weak_hook(on_trigger)
-        self._triggers: list[RemovableHandle] = []
+        self._triggers: dict[int, RemovableHandle] = {}
         self._arrival_hooks = self._hook_arrivals(_torch.weak_hook(on_new_task))
 
-    def set_triggers(self, indices: Iterable[int]) -> None:
+    def set_triggers(self, indices: Set[int]) -> None:
         """Call `on_trigger` after each of these parameters' accumulations, and after no other."""
-        for handle in self._triggers:
-            handle.remove()
-        self._triggers = [self._accumulators[index].register_hook(self._on_trigger) for index in indices]
+        for index in self._triggers.keys() - indices:
+            self._triggers.pop(index).remove()
+        for index in indices - self._triggers.keys():
+            self._triggers[index] = self._accumulators[index].register_hook(self._on_trigger)
 
     def hook_first_parts(
         self, loss: Tensor, indices: Iterable[int], on_part: Callable[[int, Tensor], None]
     ) -> list[RemovableHandle]:
         """Call `on_part` with the share of each parameter's gradient that the layer nearest to the loss computes."""
         wanted = {self._accumulators[i]: i for i in indices if not _torch.has_gradient_hooks(self._parameters[i])}
-        nodes, handles = [] if loss.grad_fn is None else [loss.grad_fn], []
+        if not wanted or loss.grad_fn is None:
+            return []
+        nodes, handles = [loss.grad_fn], []
 
         @torch.compiler.disable
         def hook(index: int, position: int, gradients: Sequence[Tensor | None], _outputs: Any) -> None:
@@ -83,6 +89,8 @@ class GradientHooks:
     def check_parameters_unchanged(self) -> None:
         """Autograd drops a parameter's hooks when it is converted, and its gradient would stay local."""
         with guard.bypassed():
+            if list(map(_kind_of, self._parameters)) == self._kinds:
+                return
             for name, kind, parameter in zip(self._names, self._kinds, self._parameters, strict=True):
                 if parameter.requires_grad and (now := _kind_of(parameter)) != kind:
                     raise PacelineError(
@@ -101,7 +109,7 @@ class GradientHooks:
                 )
 
     def close(self) -> None:
-        for handle in (*self._triggers, *self._arrival_hooks):
+        for handle in (*self._triggers.values(), *self._arrival_hooks):
             handle.remove()
         self._accumulators.clear()  # One that outlived a change of its parameter's shape would refuse the new shape.
 
@@ -121,10 +129,6 @@ class GradientHooks:
 
             handles.append(accumulator.register_prehook(note_arrival))
         return handles
-
-
-def _kind_of(parameter: Tensor) -> tuple[object, ...]:
-    return parameter.dtype, parameter.device, parameter.shape
 
 
 class RunningBackward:

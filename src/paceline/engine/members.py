@@ -1,6 +1,7 @@
 """Which tensors an engine keeps equal on all ranks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -54,6 +55,8 @@ class Members:
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
         self._contents = self._list_contents()
+        self._registered_buffers: list[Tensor | None] = []
+        self._buffers: list[Tensor] = []
         self._module_ids = set(map(id, self.modules.values()))
 
     def includes(self, module: nn.Module) -> bool:
@@ -67,6 +70,13 @@ class Members:
                 if buffer is not None and (name := _join(prefix, own_name)) not in self._ignored:
                     found.setdefault(id(buffer), (name, buffer))
         return dict(found.values())
+
+    def buffers(self) -> list[Tensor]:
+        """Those of `named_buffers`. Cheap enough for every step."""
+        registered = list(_values_of(map(_torch.own_buffers, self.modules.values())))
+        if not are_identical(registered, self._registered_buffers):
+            self._registered_buffers, self._buffers = registered, list(self.named_buffers().values())
+        return self._buffers
 
     def named_tensors(self) -> list[tuple[str, Tensor]]:
         return [*zip(self.names, self.parameters, strict=True), *self.named_buffers().items()]
@@ -103,8 +113,7 @@ class Members:
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
-        now = self._list_contents()
-        return len(now) != len(self._contents) or not all(map(is_, now, self._contents))
+        return not are_identical(self._list_contents(), self._contents)
 
     def look_again(self, *, keep_if_used: bool) -> "Members":
         """An optimizer usually goes on holding what was taken out of the model, and sending zeros for it is waste."""
@@ -124,13 +133,19 @@ class Members:
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
     def _list_contents(self) -> list[object]:
-        contents: list[object] = []
-        for module in self.modules.values():
-            contents += _torch.own_parameters(module).values()
-            contents += _torch.own_modules(module).values()
+        modules = self.modules.values()
+        contents = [*_values_of(map(_torch.own_parameters, modules)), *_values_of(map(_torch.own_modules, modules))]
         for group in self.optimizer.param_groups if self.optimizer else ():
             contents += group["params"]
         return contents
+
+
+def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _values_of(mappings: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
+    return chain.from_iterable([mapping.values() for mapping in filter(None, mappings)])
 
 
 def sparse_gradient_error(name: str) -> InputError:

@@ -1,19 +1,21 @@
 """What the ranks tell each other about a backward, in two small messages: at its end, and once they go on from it."""
 
 import math
+from array import array
 from collections.abc import Set
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from paceline.comm.communicator import Channel, gather_small
+from paceline.comm.communicator import Channel
+from paceline.comm.groups import Group
 from paceline.comm.watchdog import name_ranks
 from paceline.engine.hooks import CallSite
 from paceline.errors import PacelineError
+from paceline.exchange.layout import Timing
 from paceline.exchange.norms import ORDERS
-from paceline.exchange.reducer import Timing
 
 NO_GRADIENT = -1
 KEPT_GRADIENT = 0
@@ -72,14 +74,14 @@ class StepMetadata:
         values += [buffer_writes.change, -buffer_writes.change, len(buffer_writes.read)]
         values += [timing.channels, -timing.channels, -timing.seconds_per_byte]
         values += [*arrivals, *timing.ready_seconds, *for_exchanges]
-        self._message = torch.tensor(values, dtype=torch.float64, device="cpu")
-        self.work = channel.maximise(self._message)
+        self._values = array("d", values)
+        self.work = channel.maximise(torch.frombuffer(self._values, dtype=torch.float64))
 
     @cached_property
     def merged(self) -> MergedMetadata:
         """Waits until every rank has ended this backward. All ranks get the same answer."""
         self.work.wait()
-        values = iter(self._message.tolist())
+        values = iter(self._values)
         sizes = (*[len(Invariants._fields)] * 2, 3, 3, *[self._parameter_count] * 2)
         greatest, negated_least, writes, link, arrivals, ready_seconds = (list(islice(values, n)) for n in sizes)
         change, negated_least_change, buffers_read = writes
@@ -92,7 +94,7 @@ class StepMetadata:
                 if high != -low
             ),
             buffer_spread=change + negated_least_change if buffers_read else 0.0,
-            arrivals=[int(arrival) for arrival in arrivals],
+            arrivals=list(map(int, arrivals)),
             timing=Timing(int(channels), -negated_least_cost, ready_seconds) if all_timed else None,
             for_exchanges=list(values),
         )
@@ -113,15 +115,15 @@ class StepVote:
     def wait(self) -> tuple[bool, list[float]]:
         """Whether the ranks called `step()`, and the norms that any of them asked for."""
         self.work.wait()
-        steps, *asked = self._everyone.any(0).tolist()
+        steps, *asked = map(any, zip(*self._everyone, strict=True))
         return steps, [order for order, is_asked in zip(ORDERS, asked, strict=True) if is_asked]
 
-    def _count(self, group: Any) -> None:
-        self._everyone = gather_small(group, self._own)
-        steps = self._everyone[:, 0].tolist()
+    def _count(self, group: Group) -> None:
+        self._everyone = group.all_gather(self._own).tolist()
+        steps = [stepped for stepped, *_ in self._everyone]
         if any(steps) and not all(steps):
             ranks = name_ranks(rank for rank, stepped in enumerate(steps) if not stepped)
-            site = None if steps[group.rank()] else self._call_site
+            site = None if steps[group.rank] else self._call_site
             where = f" (here at line {site[1]} of {site[0]})" if site else ""
             raise PacelineError(
                 f"{ranks} ran a backward{where} and then another, where the other ranks called step(). "

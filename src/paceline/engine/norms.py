@@ -6,7 +6,7 @@ has read keeps the norm that the others know, unless the loop has changed it.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -35,13 +35,14 @@ class GradientNorms:
     def close(self) -> None:
         self._gradients, self._indices = {}, {}
 
-    def before_read(self, index: int) -> None:
-        """The gradient's average is complete, and the loop is about to get at it."""
-        if self._shared is not None and index in self._gradients and index not in self._when_read:
-            gradient = self._gradients[index]
+    def before_read(self, gradients: Iterable[Tensor | None]) -> None:
+        """Their averages are complete, and the loop is about to get at them."""
+        for gradient in gradients if self._shared is not None and self._indices else ():
+            if gradient is None or (index := self._indices.get(id(gradient))) is None or index in self._when_read:
+                continue
             if guard.is_guarded(gradient) and not self._is_pending(index):
                 self._unknown.add(index)
-            guard.lift(gradient)
+            guard.lift([gradient])
             self._when_read[index] = _torchs_norm(gradient)
 
     def replace(self, tensors: Sequence[Tensor], order: float) -> list[Tensor]:

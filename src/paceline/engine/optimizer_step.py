@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from paceline import telemetry
 from paceline.engine import guard, optimizers, partial_step
 from paceline.engine.engine import Engine
-from paceline.engine.updater import await_update
+from paceline.engine.overlap_warnings import await_update
 
 Closure = Callable[[], Any]
 

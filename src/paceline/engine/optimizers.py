@@ -59,6 +59,12 @@ def depends_on_autocast(optimizer: optim.Optimizer, device: torch.device) -> boo
     return may_multiply and torch.is_autocast_enabled(device.type)
 
 
+def waits_for_gpu(optimizer: optim.Optimizer) -> bool:
+    """These call `.item()` on tensors that follow from the gradients."""
+    uncaptured_asgd = isinstance(optimizer, optim.ASGD) and not optimizer.defaults["capturable"]
+    return uncaptured_asgd or isinstance(optimizer, optim.Adafactor)
+
+
 def deferrable_state(optimizer: optim.Optimizer, parameter: Tensor, settings: dict[str, Any]) -> dict[str, Any] | None:
     """A parameter's state, or None if an update would change it in a way that the loop could see too early."""
     if is_torchs(optimizer):

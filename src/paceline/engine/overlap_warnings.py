@@ -5,6 +5,7 @@ from collections import defaultdict
 from types import FrameType
 
 from paceline import _torch, telemetry
+from paceline.comm.executor import Work
 from paceline.log import Warner
 
 _REPEATS, _WITHIN_STEPS = 3, 30
@@ -23,17 +24,34 @@ class OverlapWarnings(Warner):
             self.warn_once(message)
 
 
+def warn_of_reader(warnings: OverlapWarnings) -> bool:
+    """Call from a guard. Returns whether the tensor is being read outside a forward, which costs the overlap."""
+    if (location := reader_outside_forward()) is not None:
+        warnings.warn_if_repeated(
+            f"{location} reads weights or optimizer state after step(), so the exchange cannot overlap the next "
+            "forward. Move that read to just after the next forward, or make it less often."
+        )
+    return location is not None
+
+
+def await_update(work: Work, warnings: OverlapWarnings, _touched: object = None) -> None:
+    """For the guard of a tensor that `work` updates."""
+    if not work.is_done():
+        warn_of_reader(warnings)
+    work.wait()
+
+
 def reader_outside_forward() -> str | None:
     """The user's file and line that is running now, or None within a module's forward."""
-    location = None
-    frame: FrameType | None = sys._getframe()
+    outside: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if _torch.runs_module(frame):
             return None
-        if location is None and is_users(frame):
-            location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        outside.append(frame)
         frame = frame.f_back
-    return location or "an unknown line"
+    locations = (f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in outside if is_users(frame))
+    return next(locations, "an unknown line")
 
 
 def is_users(frame: FrameType) -> bool:

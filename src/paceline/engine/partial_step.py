@@ -1,6 +1,6 @@
 """Runs the user's own optimizer on some of its parameters, with the settings of a given moment."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +10,16 @@ from paceline import _torch
 from paceline.engine import guard, optimizers
 
 Settings = dict[str, Any]
+Queued = Mapping[int, tuple[guard.Operation, ...]]
+"""What the loop has asked to be done to gradients, such as clipping, by their position among some updates."""
 
 
 class Update(NamedTuple):
-    """All that one parameter's update reads, whatever the user does to the optimizer meanwhile."""
+    """The tensors that one parameter's update uses, whatever the user does to the optimizer meanwhile."""
 
     parameter: Tensor
     gradient: Tensor
     state: dict[str, Any]
-    settings: Settings
-    queued: tuple[guard.Operation, ...] = ()
-    """What the loop has asked to be done to the gradient, such as clipping."""
 
     def state_tensors(self) -> list[Tensor]:
         return [value for value in self.state.values() if isinstance(value, Tensor)]
@@ -46,44 +45,63 @@ def snapshot(optimizer: optim.Optimizer) -> optim.Optimizer:
     return copy
 
 
-def apply(optimizer: optim.Optimizer, updates: Sequence[Update]) -> None:
-    """Update through plain aliases, which no guard stops and whose `.grad` nobody else sees. Safe on any thread."""
-    guard.apply_queued((update.gradient, update.queued) for update in updates)
-    groups: dict[int, Settings] = {}
-    aliases, state = [], {}
-    with guard.bypassed():
-        for update in updates:
-            aliases.append(alias := update.parameter.detach())
-            alias.grad = update.gradient
-            state[alias] = {k: v.detach() if isinstance(v, Tensor) else v for k, v in update.state.items()}
-            if id(update.settings) not in groups:
-                groups[id(update.settings)] = {**copy_settings(update.settings), "params": []}
-            groups[id(update.settings)]["params"].append(alias)
-    if optimizers.is_torchs(optimizer):
-        _torch.step_without_hooks(optimizer, list(groups.values()), state)
-        return
-    given = [dict(state[alias.requires_grad_()]) for alias in aliases]
-    _torch.step_without_hooks(optimizer, list(groups.values()), state)
-    # Other optimizers may assign where torch's write in place.
-    with guard.bypassed(), torch.no_grad():
-        for update, alias, before in zip(updates, aliases, given, strict=True):
-            update.state.update({key: value for key, value in state[alias].items() if value is not before.get(key)})
-            if not alias.is_set_to(update.parameter):
-                update.parameter.copy_(alias)
+class PartialStep:
+    """Updates through plain aliases, which no guard stops and whose `.grad` nobody else sees. Safe on any thread.
+
+    With one of torch's optimizers it can be run again, for as long as the tensors and the groups stay the same.
+    """
+
+    def __init__(self, updates: Sequence[Update], settings: Mapping[int, Settings]) -> None:
+        self.parameters = [update.parameter for update in updates]
+        self.aliases: list[Tensor] = []
+        self._updates, self._state = updates, dict[Tensor, dict[str, Any]]()
+        groups: dict[int, tuple[int, list[Tensor]]] = {}
+        with guard.bypassed():
+            for update in updates:
+                self.aliases.append(alias := update.parameter.detach())
+                alias.grad = update.gradient
+                self._state[alias] = {k: v.detach() if isinstance(v, Tensor) else v for k, v in update.state.items()}
+                key = id(update.parameter)
+                groups.setdefault(id(settings[key]), (key, []))[1].append(alias)
+        self._groups = list(groups.values())  # each with the `id` of one of its parameters
+
+    def run(self, optimizer: optim.Optimizer, settings: Mapping[int, Settings], queued: Queued) -> None:
+        if queued:
+            guard.apply_queued((self._updates[position].gradient, queued[position]) for position in queued)
+        if optimizers.is_torchs(optimizer):
+            groups = [{**settings[key], "params": members} for key, members in self._groups]
+            _torch.step_without_hooks(optimizer, groups, self._state)
+            return
+        groups = [{**copy_settings(settings[key]), "params": members} for key, members in self._groups]
+        given = [dict(self._state[alias.requires_grad_()]) for alias in self.aliases]
+        _torch.step_without_hooks(optimizer, groups, self._state)
+        # Other optimizers may assign where torch's write in place.
+        with guard.bypassed(), torch.no_grad():
+            for update, alias, before in zip(self._updates, self.aliases, given, strict=True):
+                update.state.update({k: value for k, value in self._state[alias].items() if value is not before.get(k)})
+                if not alias.is_set_to(update.parameter):
+                    update.parameter.copy_(alias)
 
 
-def step_all_but(optimizer: optim.Optimizer, left_out: set[int], before_updating: Callable[[], None]) -> None:
+def run_once(
+    updates: Sequence[Update], optimizer: optim.Optimizer, settings: Mapping[int, Settings], queued: Queued
+) -> None:
+    PartialStep(updates, settings).run(optimizer, settings, queued)
+
+
+def step_all_but(optimizer: optim.Optimizer, left_out: Set[int], before_updating: Callable[[], None]) -> None:
     """An ordinary step, without its hooks, for all parameters whose `id` is not left out."""
-    groups = [
-        {**group, "params": [parameter for parameter in group["params"] if id(parameter) not in left_out]}
-        for group in optimizer.param_groups
-    ]
+    groups = [{**group} for group in optimizer.param_groups]
+    for group in groups if left_out else ():
+        group["params"] = [parameter for parameter in group["params"] if id(parameter) not in left_out]
     with guard.bypassed():
-        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        gradients = [gradient for group in groups for p in group["params"] if (gradient := p.grad) is not None]
     if gradients:
         before_updating()
+    elif optimizers.is_torchs(optimizer):
+        return
     # A guard's class would steer the optimizer away from its foreach kernels, which round differently.
-    for gradient in gradients:
+    for gradient in () if set(map(type, gradients)) == {Tensor} else gradients:
         guard.touch(gradient)
     copy = _torch.step_without_hooks(optimizer, groups, optimizer.state)
     if not optimizers.is_torchs(optimizer):  # It may count steps in a group, or in an attribute.
@@ -92,17 +110,18 @@ def step_all_but(optimizer: optim.Optimizer, left_out: set[int], before_updating
             group.update(stepped, params=group["params"])
 
 
-def same_settings(before: dict[int, Settings], now: dict[int, Settings]) -> bool:
+def same_settings(before: dict[int, Settings], now: dict[int, Settings], *, trust_gpu_tensors: bool) -> bool:
+    """To compare tensors on a GPU, the host would have to wait for it."""
+
+    def are_equal(first: Any, second: Any) -> bool:
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            return (trust_gpu_tensors and first.is_cuda) or torch.equal(first, second)
+        return bool(first == second)
+
     one_of_each_group = {id(settings): key for key, settings in before.items()}.values()
     return before.keys() <= now.keys() and all(
-        _same_value(value, now[key].get(name)) for key in one_of_each_group for name, value in before[key].items()
+        are_equal(value, now[key].get(name)) for key in one_of_each_group for name, value in before[key].items()
     )
-
-
-def _same_value(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return torch.equal(first, second)
-    return bool(first == second)
 
 
 def copy_value(value: Any) -> Any:

@@ -6,16 +6,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline._torch import checks
-from paceline.engine import guard, optimizers, partial_step
+from paceline.comm import streams
+from paceline.engine import guard, optimizers
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.partial_step import Settings, Update
 from paceline.engine.safety import DeferralSafety
 from paceline.engine.step import Step
 
-# What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. A GPU's host does most
-# of that work while the GPU is busy.
-_DEFERRAL_SECONDS = {"cpu": 200e-6, "cuda": 25e-6}
+# What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. For a GPU's host, that
+# is the difference between two rows of `benchmarks/host_cost.py`.
+_DEFERRAL_SECONDS = {"cpu": 200e-6, "cuda": 15e-6}
 _PATIENCE = 4
 
 
@@ -56,21 +57,29 @@ class UpdatePolicy:
             return True
         if (gradients := step.sent_gradients) is None:
             return False
-        cost_seconds = _DEFERRAL_SECONDS[self._parameters[0].device.type] * len(self._parameters)
+        cost_seconds = _DEFERRAL_SECONDS["cuda" if streams.is_on_gpu(self._parameters[0]) else "cpu"]
+        cost_seconds *= len(self._parameters)
         # The plan knows the link, but not that another rank is late. Ordinary jitter is cheaper to wait out.
         reduction = gradients.reduction
-        return reduction.plan.tail_seconds > cost_seconds or not reduction.finishes_within(_PATIENCE * cost_seconds)
+        return reduction.tail_seconds > cost_seconds or not reduction.finishes_within(_PATIENCE * cost_seconds)
 
-    def choose_deferred(self, optimizer: Optimizer, gradients: PendingGradients, done: set[int]) -> dict[int, Update]:
+    def choose_deferred(
+        self, optimizer: Optimizer, gradients: PendingGradients, settings: dict[int, Settings], done: set[int]
+    ) -> dict[int, Update]:
         """In `step()`: the updates to defer, of the optimizer's parameters that are not `done`."""
-        settings = partial_step.record_settings(optimizer)
         remaining = [i for i in gradients.layout.bucket_of if i not in done and id(self._parameters[i]) in settings]
         if not all(map(gradients.is_pending, gradients.guarded.keys() & remaining)):
             self._warnings.warn_if_repeated(
                 "the loop uses gradients between backward and step(), so their exchange cannot overlap the next "
                 "forward. Torch's clip_grad_norm_, get_total_norm, clip_grad_value_ and GradScaler keep the overlap."
             )
-        return self.choose(optimizer, gradients, remaining, settings, explain=True)
+        if optimizers.waits_for_gpu(optimizer) and streams.is_on_gpu(self._parameters[0]):
+            self._warnings.warn_once(
+                f"{type(optimizer).__name__} reads numbers back from the GPU, so step() waits for the exchange, as "
+                "under DDP. AdamW and SGD do not."
+            )
+        late = [index for index in remaining if gradients.is_late(index)]
+        return self.choose(optimizer, gradients, late, settings, explain=True)
 
     def choose(
         self,
@@ -92,6 +101,6 @@ class UpdatePolicy:
                 if own_settings is None or not gradients.is_pending(index):
                     continue
                 if (state := optimizers.deferrable_state(optimizer, parameter, own_settings)) is not None:
-                    updates[index] = Update(parameter, gradients.reduction.average_of(index), state, own_settings)
+                    updates[index] = Update(parameter, gradients.reduction.average_of(index), state)
         states = {index: update.state_tensors() for index, update in updates.items()}
         return {index: updates[index] for index in self._safety.choose_safe(states, explain=explain)}

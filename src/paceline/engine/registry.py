@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from paceline import _torch
 from paceline._torch import checks, patches
 from paceline._torch.patches import Patches
-from paceline.comm import executor, watchdog
+from paceline.comm import executor, streams, watchdog
 from paceline.engine import averaging, clipping, guard, wrapped
 from paceline.engine.engine import Engine
 from paceline.engine.members import Members
@@ -109,6 +109,8 @@ def synchronize() -> None:
     """Wait for every pending exchange and update. Correctness never needs this, but a stopwatch does."""
     for engine in _live_engines():
         engine.synchronize()
+        if not engine.step.in_backward:
+            streams.wait_for_current_stream(engine.members.parameters[0].device)
 
 
 def exchange_state(model: nn.Module) -> dict[str, Any]:

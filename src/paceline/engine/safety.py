@@ -1,15 +1,15 @@
 """Knows which weights are read only in ways that the guard sees. No other weight's update may be deferred."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
 
 from paceline import _torch
 from paceline._torch import checks, patches
-from paceline.engine import guard
-from paceline.engine.overlap_warnings import OverlapWarnings, reader_outside_forward
+from paceline.engine import aliases, guard
+from paceline.engine.overlap_warnings import OverlapWarnings, warn_of_reader
 from paceline.errors import PacelineError
 
 
@@ -18,6 +18,8 @@ class DeferralSafety:
 
     def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], warnings: OverlapWarnings) -> None:
         self._parameters, self._names, self._warnings = parameters, names, warnings
+        self._indices = frozenset(range(len(parameters)))
+        self._probed: set[int] = set()
         self._verified: set[int] = set()
         self._hidden: set[int] = set()  # read by code that the guard cannot see
         self._unread: set[int] = set()  # still guarded when this backward began
@@ -27,16 +29,21 @@ class DeferralSafety:
         """The tensors to guard for a weight that `choose_safe` has just chosen: itself, and any in a `state_dict()`."""
         return [self._parameters[index], *self._in_state_dicts.pop(index, ())]
 
+    @property
+    def found_state_dicts(self) -> bool:
+        """Whether a weight that `choose_safe` has just chosen has other names."""
+        return any(self._in_state_dicts.values())
+
     def choose_safe(self, states: Mapping[int, Collection[Tensor]], *, explain: bool) -> list[int]:
         """Of these parameters, each with its optimizer state, those whose every reader would wait for an update."""
         tensors = [*self._parameters, *(tensor for state in states.values() for tensor in state)]
         self._in_state_dicts = self._find_in_state_dicts()
-        guardable = [alias for aliases in self._in_state_dicts.values() for alias in aliases]
-        aliased = guard.find_unguardable(tensors, own_aliases=guardable) if self._verified else set()
+        guardable = [alias for own in self._in_state_dicts.values() for alias in own]
+        aliased = aliases.find_unguardable(tensors, own_aliases=guardable) if self._verified else set()
         safe = []
         for index in filter(self._verified.__contains__, states):
             parameter = self._parameters[index]
-            if not guard.is_held_by_cpp(parameter) and aliased.isdisjoint(map(id, (parameter, *states[index]))):
+            if not aliases.is_held_by_cpp(parameter) and aliased.isdisjoint(map(id, (parameter, *states[index]))):
                 safe.append(index)
             elif explain:
                 self._warnings.warn_if_repeated(
@@ -50,10 +57,11 @@ class DeferralSafety:
 
     def begin_probes(self) -> None:
         """Call at the end of `step()`."""
-        for index, parameter in enumerate(self._parameters):
-            if guard.can_be_guarded(parameter):
-                if index not in self._verified and index not in self._hidden and parameter.requires_grad:
-                    guard.guard(parameter, partial(_verify_if_in_forward, self._verified, index, self._warnings))
+        for index in sorted(self._indices - self._verified - self._hidden):
+            if guard.can_be_guarded(parameter := self._parameters[index]):
+                if parameter.requires_grad:
+                    guard.guard([parameter], partial(_verify_if_in_forward, self._verified, index, self._warnings))
+                    self._probed.add(index)
             elif parameter.requires_grad and checks.support().guards and not _torch.is_compiled(parameter):
                 self._warnings.warn_once(
                     f"{self._names[index]} is a tensor subclass, so step() waits to update it, as under DDP.",
@@ -62,10 +70,12 @@ class DeferralSafety:
 
     def end_probes(self, pending: Collection[int] = ()) -> None:
         """`pending` must have every parameter whose update is."""
-        guard.lift(*(parameter for index, parameter in enumerate(self._parameters) if index not in pending))
+        guard.lift(self._parameters[index] for index in self._probed if index not in pending)
+        self._probed.clear()
 
-    def before_backward(self) -> None:
-        self._unread = {index for index, parameter in enumerate(self._parameters) if guard.is_guarded(parameter)}
+    def before_backward(self, deferred: Iterable[int]) -> None:
+        """`deferred` are the parameters whose updates the last step deferred."""
+        self._unread = {index for index in (*self._probed, *deferred) if guard.is_guarded(self._parameters[index])}
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         """A gradient proves that forward read the weight, so its guard must have been tripped."""
@@ -90,16 +100,6 @@ class DeferralSafety:
             }
 
 
-def warn_of_reader(warnings: OverlapWarnings) -> bool:
-    """Call from a guard. Returns whether the tensor is being read outside a forward, which costs the overlap."""
-    if (location := reader_outside_forward()) is not None:
-        warnings.warn_if_repeated(
-            f"{location} reads weights or optimizer state after step(), so the exchange cannot overlap the next "
-            "forward. Move that read to just after the next forward, or make it less often."
-        )
-    return location is not None
-
-
-def _verify_if_in_forward(verified: set[int], index: int, warnings: OverlapWarnings) -> None:
+def _verify_if_in_forward(verified: set[int], index: int, warnings: OverlapWarnings, _weight: Tensor) -> None:
     if not warn_of_reader(warnings):
         verified.add(index)

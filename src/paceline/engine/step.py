@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline.comm.executor import DeviceEvent, Work
+from paceline.comm.executor import Work, wait_for_all
+from paceline.comm.streams import DeviceEvent
 from paceline.engine import guard
 from paceline.engine.early_updates import EarlyUpdateCheck
 from paceline.engine.gradients import PendingGradients
@@ -23,6 +24,7 @@ class PendingUpdate(NamedTuple):
     guarded: list[Tensor]
     inputs: object
     """Kept because a GPU reads these tensors long after the host has queued the work."""
+    shared_guard: guard.SharedGuard | None = None
 
 
 @dataclass
@@ -76,17 +78,16 @@ class Step:
             self.vote.work.wait()
 
     def wait_for_updates(self) -> None:
-        for update in self.updates:
-            update.work.wait()
+        wait_for_all([update.work for update in self.updates])
 
     def settle_updates(self) -> None:
         """Wait for every update, and take the guards off its weights and optimizer state."""
         self.wait_for_updates()
-        # A check that is still to be made needs to see the values first.
-        release = guard.touch if self.updates_in_backward else guard.lift
         for update in self.updates:
-            for tensor in update.guarded:
-                release(tensor)
+            if self.updates_in_backward:  # A check that is still to be made needs to see the values first.
+                for tensor in update.guarded:
+                    guard.touch(tensor)
+            guard.lift(update.guarded)
         self.updates.clear()
 
     def settle_gradients(self) -> None:

@@ -1,22 +1,25 @@
 """The update half of the engine: applies the user's optimizer bucket by bucket, as the averages arrive."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline._torch import checks
 from paceline.comm.executor import SerialExecutor, Work
-from paceline.engine import guard, partial_step
+from paceline.engine import guard, optimizers, partial_step
 from paceline.engine.backward import GradientSync, Listener
 from paceline.engine.early_updates import EarlyUpdateCheck, early_update_error
 from paceline.engine.gradients import PendingGradients
-from paceline.engine.overlap_warnings import OverlapWarnings
-from paceline.engine.partial_step import Update
+from paceline.engine.overlap_warnings import OverlapWarnings, await_update
+from paceline.engine.partial_step import Settings, Update
 from paceline.engine.policy import UpdatePolicy
-from paceline.engine.safety import DeferralSafety, warn_of_reader
+from paceline.engine.repeated_updates import RepeatedUpdate, RepeatedUpdates
+from paceline.engine.safety import DeferralSafety
 from paceline.engine.step import PendingUpdate, Step
 from paceline.plan.options import Options
 
@@ -35,6 +38,7 @@ class Updater(Listener):
         self._sync, self._parameters, self._executor, self._warnings = sync, sync.parameters, executor, warnings
         self._find_early_optimizer = find_early_optimizer
         self._has_observed_loop = False
+        self._repeated: weakref.WeakKeyDictionary[Optimizer, RepeatedUpdates] = weakref.WeakKeyDictionary()
         self.safety = DeferralSafety(sync.parameters, sync.names, warnings)
         self.policy = UpdatePolicy(
             sync.parameters,
@@ -46,20 +50,22 @@ class Updater(Listener):
 
     def settle(self) -> None:
         """Wait for every update, and take all guards off the weights and the optimizer's state."""
-        self._sync.step.settle_updates()
-        self.safety.end_probes()
+        self._settle_weights()
+        while self._repeated:
+            self._repeated.popitem()[1].close()
 
     def before_backward(self, previous: Step) -> None:
         if previous.early_check is not None:
             if previous.early_check.updated:
                 raise early_update_error("a second backward came before step()")
             self.policy.loop_changes_before_step, previous.early_check = True, None
-        self.safety.before_backward()
-        self.settle()
+        self.safety.before_backward(index for update in previous.updates for index in update.parameters)
+        self._settle_weights()
 
     def backward_began(self, step: Step) -> None:
         if step.synchronised and self.policy.update_in_backward and (optimizer := self._find_early_optimizer()):
             early = self.policy.allows_updates_in_backward() and self._has_observed_loop
+            self._stop_repeating(optimizer)
             step.early_check = EarlyUpdateCheck(optimizer, self._parameters, updates_early=early)
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
@@ -72,7 +78,7 @@ class Updater(Listener):
         if updates := self.policy.choose(check.optimizer, gradients, members, check.settings):
             self._sync.consistency.take_digest()
             check.updated.update(updates)
-            self._launch(step, gradients, number, updates, check.optimizer)
+            self._launch(step, gradients, number, updates, check.optimizer, check.settings)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Call once the gradients that `step()` will use have been computed."""
@@ -88,10 +94,10 @@ class Updater(Listener):
         if pending and {id(self._parameters[i]) for i in pending}.isdisjoint(partial_step.record_settings(optimizer)):
             self.safety.end_probes(pending)
         else:
-            self.settle()
+            self._settle_weights()
 
     @contextmanager
-    def deferring(self, optimizer: Optimizer) -> Iterator[set[int]]:
+    def deferring(self, optimizer: Optimizer) -> Iterator[Set[int]]:
         """Start the updates that can be deferred. Yields their parameters' ids, and the block must do the others."""
         step = self._sync.step
         gradients, check = step.sent_gradients, step.early_check
@@ -100,17 +106,16 @@ class Updater(Listener):
             self.policy.loop_changes_before_step |= not check.found_no_change(gradients)
         step.defers = step.defers or self.policy.allows_deferral(step)
         launched, step.early_check = check.updated if check else set(), None
+        deferred: Set[int] = {id(self._parameters[index]) for index in launched}
         if step.defers and gradients is not None:
-            by_bucket: defaultdict[int, dict[int, Update]] = defaultdict(dict)
-            for index, update in self.policy.choose_deferred(optimizer, gradients, launched).items():
-                by_bucket[gradients.layout.bucket_of[index]][index] = update
-                launched.add(index)
-            snapshot = partial_step.snapshot(optimizer)
-            for number in sorted(by_bucket):
-                self._launch(step, gradients, number, by_bucket[number], snapshot)
+            deferred = self._defer(step, gradients, optimizer, launched) | deferred
+            if not launched:
+                gradients.settle_buckets(gradients.reduction.early_buckets)
+        else:
+            self._stop_repeating(optimizer)
         if not step.updates:
-            self._sync.settle()
-        yield {id(self._parameters[index]) for index in launched}
+            step.settle_gradients()
+        yield deferred
         if step.defers:
             self.safety.begin_probes()
 
@@ -123,31 +128,91 @@ class Updater(Listener):
             )
         self._sync.step.early_check = None
         self.settle()
-        self._sync.settle()
+        self._sync.step.settle_gradients()
         self._sync.step.wait_for_vote()
 
+    def _settle_weights(self) -> None:
+        self._sync.step.settle_updates()
+        self.safety.end_probes()
+
+    def _stop_repeating(self, optimizer: Optimizer) -> None:
+        """For any updates of the optimizer's parameters, which must not be pending."""
+        for other, repeated in list(self._repeated.items()) if self._repeated else ():
+            ids = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+            if other is optimizer or not repeated.ids.isdisjoint(ids):
+                self._repeated.pop(other).close()
+
+    def _defer(self, step: Step, gradients: PendingGradients, optimizer: Optimizer, done: set[int]) -> Set[int]:
+        """Returns the ids of the parameters whose updates it has launched."""
+        snapshot, settings = partial_step.snapshot(optimizer), partial_step.record_settings(optimizer)
+        if optimizer not in self._repeated or not self._repeated[optimizer].hold(optimizer, gradients):
+            self._stop_repeating(optimizer)
+            updates = self.policy.choose_deferred(optimizer, gradients, settings, done)
+            by_bucket: defaultdict[int, dict[int, Update]] = defaultdict(dict)
+            for index, update in updates.items():
+                by_bucket[gradients.layout.bucket_of[index]][index] = update
+            late = (index for index in gradients.layout.bucket_of.keys() - updates.keys() if gradients.is_late(index))
+            others = [self._parameters[index] for index in late if id(self._parameters[index]) in settings]
+            if done or not updates or not self._can_repeat(optimizer, others):
+                for number in sorted(by_bucket):
+                    self._launch(step, gradients, number, by_bucket[number], snapshot, settings)
+                return {id(update.parameter) for update in updates.values()}
+            self._repeated[optimizer] = RepeatedUpdates(
+                optimizer, gradients, by_bucket, others, settings, self._warnings
+            )
+        repeated = self._repeated[optimizer]
+        for part in repeated.parts:
+            self._launch_again(step, gradients, part, snapshot, settings, shares_guard=repeated.shares_guards)
+        return repeated.ids
+
+    def _can_repeat(self, optimizer: Optimizer, not_deferred: Sequence[Tensor]) -> bool:
+        """Whether all that would gain from it are deferred, and need no more than their weights to be guarded."""
+        if not optimizers.is_torchs(optimizer) or self.safety.found_state_dicts or self.policy.update_in_backward:
+            return False
+        return all(parameter.grad is None for parameter in not_deferred)
+
     def _launch(
-        self, step: Step, gradients: PendingGradients, number: int, updates: dict[int, Update], optimizer: Optimizer
+        self,
+        step: Step,
+        gradients: PendingGradients,
+        number: int,
+        updates: dict[int, Update],
+        optimizer: Optimizer,
+        settings: Mapping[int, Settings],
     ) -> None:
         """Queue the updates behind their bucket's exchange, and guard every tensor that they use."""
-        names = self._sync.names
-        batch = [update._replace(queued=guard.take_queued(gradients.guarded[i])) for i, update in updates.items()]
         states = {index: update.state_tensors() for index, update in updates.items()}  # before an update can rebind any
-        after = [*gradients.reduction.works[number], *([] if step.vote is None else [step.vote.work])]
-        work = self._executor.submit(partial(partial_step.apply, optimizer, batch), names[min(updates)], after)
+        queued = guard.take_queued(gradients.guarded[index] for index in updates)
+        run = partial(partial_step.run_once, list(updates.values()), optimizer, settings, queued)
+        work = self._submit(step, gradients, number, run)
         on_touch = partial(await_update, work, self._warnings)
         guarded = []
         for index, state in states.items():
-            for tensor in (*self.safety.names_of(index), gradients.guarded[index], *state):
-                guarded.append(tensor)
-                if step.early_check is None:
-                    guard.guard(tensor, on_touch)
-                else:
-                    step.early_check.watch(names[index], tensor, on_touch)
-        step.updates.append(PendingUpdate(work, list(updates), guarded, (optimizer, batch)))
+            guarded += (own := [*self.safety.names_of(index), gradients.guarded[index], *state])
+            if step.early_check is None:
+                guard.guard(own, on_touch)
+            else:
+                step.early_check.watch(self._sync.names[index], own, on_touch)
+        step.updates.append(PendingUpdate(work, list(updates), guarded, run))
 
+    def _launch_again(
+        self,
+        step: Step,
+        gradients: PendingGradients,
+        part: RepeatedUpdate,
+        optimizer: Optimizer,
+        settings: Mapping[int, Settings],
+        *,
+        shares_guard: bool,
+    ) -> None:
+        averages, weights = [gradients.guarded[index] for index in part.indices], part.step.parameters
+        run = partial(part.step.run, optimizer, settings, guard.take_queued(averages))
+        work = part.state_guard.work = self._submit(step, gradients, part.bucket, run)
+        on_touch = partial(await_update, work, self._warnings)
+        guard.guard(averages if shares_guard else [*averages, *weights], on_touch)
+        shared = guard.SharedGuard(weights, on_touch) if shares_guard else None
+        step.updates.append(PendingUpdate(work, part.indices, [*weights, *averages], run, shared))
 
-def await_update(work: Work, warnings: OverlapWarnings) -> None:
-    if not work.is_done():
-        warn_of_reader(warnings)
-    work.wait()
+    def _submit(self, step: Step, gradients: PendingGradients, number: int, run: Callable[[], None]) -> Work:
+        after = [*gradients.reduction.works[number], *([] if step.vote is None else [step.vote.work])]
+        return self._executor.submit(run, self._sync.names[gradients.layout.buckets[number].members[0]], after)

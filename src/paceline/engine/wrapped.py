@@ -36,7 +36,7 @@ class WrappedEngine(Engine):
         self._expects_backward = True
 
     def broadcast_buffers(self) -> None:
-        self.sync.buffers.broadcast(self.sync.buffers.current())
+        self.sync.buffers.send_before_forward()
 
     def leave_backward_to_ddp(self, outside: Sequence[str]) -> None:
         """For good, since a reducer with a static graph works on every backward, even without a forward."""

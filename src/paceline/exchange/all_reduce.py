@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from paceline import _torch
 from paceline.comm.communicator import Collective
 from paceline.comm.executor import Work
+from paceline.comm.groups import Group, MessageGroup, NcclGroup
 from paceline.exchange.base import Exchange, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.compression import GradientSlice
@@ -21,9 +20,9 @@ from paceline.plan.buckets import divide
 
 
 class _Groups(NamedTuple):
-    host: Any
-    """None if this rank is alone on its host."""
-    leaders: Any
+    host: Group | None
+    """None if this rank sends on the link for itself alone."""
+    leaders: Group | None
     """None unless this rank is its host's leader."""
 
 
@@ -31,7 +30,7 @@ class HierarchicalExchange(Exchange[GradientSlice]):
     """Sums a slice within each host, then across the hosts in a subclass's way, and hands it back within each host."""
 
     @abc.abstractmethod
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """Like `reduce`, among the hosts' leaders alone."""
 
     @property
@@ -44,19 +43,27 @@ class HierarchicalExchange(Exchange[GradientSlice]):
             bucket.zero_gaps()  # A codec leaves noise there, which every further sum would multiply.
 
     def prepare(self, piece: BucketSlice) -> GradientSlice:
-        return self.context.compression.prepare(piece)
+        part = self.context.compression.prepare(piece)
+        if (within_host := self.context.topology.within_host) is None:
+            return part
+        return part._replace(host_sum=within_host.submit(lambda host: host.reduce(part.values)))
 
     def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
-        among_leaders, host = self.context.topology.channels[channel]
-        host = host if host is not None and host.size() > 1 else None
+        topology = self.context.topology
+        among_leaders, host = (topology.exact_routes if self.is_exact else topology.routes)[channel]
         return among_leaders.submit(lambda leaders: collective(_Groups(host, leaders)), name, after)
 
     def reduce(self, part: GradientSlice, group: _Groups) -> Reduced:
+        if part.host_sum is not None:
+            part.host_sum.precede_current_stream()
         wide = part if part.coding is None else part._replace(values=part.values.float())
-        if group.host is not None:
-            group.host.reduce(wide.values, 0).wait()
+        if group.host is not None and part.host_sum is None:
+            group.host.reduce(wide.values)
         if group.leaders is None:
-            return Reduced(list, lambda later: later.host.broadcast(part.values, 0).wait())
+            return Reduced(list, lambda later: later.host.broadcast(part.values))
+        if group.host is None and part.coding is None:
+            among_ranks = self.reduce_across_hosts(part, group.leaders)
+            return Reduced(among_ranks.own, lambda later: among_ranks.gather(later.leaders))
         zero_unused_rows = _find_unused_rows(wide, group.leaders) if part.coding is not None else lambda: None
         across_hosts = self.reduce_across_hosts(wide, group.leaders)
 
@@ -74,7 +81,7 @@ class HierarchicalExchange(Exchange[GradientSlice]):
             across_hosts.gather(later.leaders)
             finish()
             if later.host is not None:
-                later.host.broadcast(part.values, 0).wait()
+                later.host.broadcast(part.values)
 
         return Reduced(own, gather)
 
@@ -85,27 +92,24 @@ class AllReduce(HierarchicalExchange):
     def select(self, remaining: Set[int]) -> Set[int]:
         return remaining
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
-        if self.context.topology.on_gloo_cpus:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
+        if isinstance(leaders, MessageGroup):
             return _reduce_by_messages(part, leaders)
-        if self.context.comm.uses_nccl:
+        if isinstance(leaders, NcclGroup):
             return _reduce_by_collectives(part.values, leaders)
-        leaders.allreduce([part.values]).wait()  # Gloo has neither messages nor a true reduce-scatter for a GPU.
+        leaders.all_reduce(part.values)  # Gloo has neither messages nor a true reduce-scatter for a GPU.
         return Reduced.everywhere(len(part.values), leaders)
 
 
 class ShareMessages:
-    """Both phases as point-to-point messages, which on Gloo come closest to the link's limit.
+    """Both phases as point-to-point messages.
 
     `shares` has a tensor for each owner. Each slice has its own tags, so the phases may run on any thread.
     """
 
-    def __init__(self, part: GradientSlice, shares: Sequence[Tensor], group: Any) -> None:
-        rank, size = group.rank(), group.size()
-        self._shares, self._own, self._group = shares, shares[rank], group
+    def __init__(self, part: GradientSlice, shares: Sequence[Tensor], group: MessageGroup) -> None:
+        self._shares, self._own, self._group, self._peers = shares, shares[group.rank], group, group.peers
         self._reduce_tag, self._gather_tag = -2 * part.priority, -2 * part.priority + 1
-        # Each rank starts with another peer, so that no link gets everything at once.
-        self._peers = [(rank + distance) % size for distance in range(1, size)]
         self._unfinished: list[Any] = []
 
     def reduce(self, fill: Callable[[int], None] | None = None) -> Tensor:
@@ -115,45 +119,45 @@ class ShareMessages:
         versions: Tensor = self._own.new_empty(len(self._peers), len(self._own))
         senders = zip(sorted(self._peers), versions, strict=True) if len(self._own) else ()
         # Gloo sends nothing until it hears of the receive. A sum overwrites a version that has been sent by then.
-        arriving = [group.recv([version], peer, self._reduce_tag) for peer, version in senders]
-        self._unfinished += [group.recv([shares[owner]], owner, self._gather_tag) for owner in owners]
+        arriving = [group.receive(version, peer, self._reduce_tag) for peer, version in senders]
+        self._unfinished += [group.receive(shares[owner], owner, self._gather_tag) for owner in owners]
         for owner in owners:
             if fill is not None:
                 fill(owner)
-            self._unfinished.append(group.send([shares[owner]], owner, self._reduce_tag))
+            self._unfinished.append(group.send(shares[owner], owner, self._reduce_tag))
         for work in arriving:
             work.wait()
         return versions
 
     def gather(self) -> None:
-        sums = [self._group.send([self._own], peer, self._gather_tag) for peer in self._peers if len(self._own)]
+        sums = [self._group.send(self._own, peer, self._gather_tag) for peer in self._peers if len(self._own)]
         for work in (*self._unfinished, *sums):
             work.wait()
 
 
-def _reduce_by_messages(part: GradientSlice, group: Any) -> Reduced:
-    spans = divide(len(part.values), group.size())
+def _reduce_by_messages(part: GradientSlice, group: MessageGroup) -> Reduced:
+    spans = divide(len(part.values), group.size)
     shares = part.values.split(list(map(len, spans)))
     messages = ShareMessages(part, shares, group)
     for version in messages.reduce():
-        shares[group.rank()].add_(version)
-    return Reduced(lambda: [spans[group.rank()]], lambda _: messages.gather())
+        shares[group.rank].add_(version)
+    return Reduced(lambda: [spans[group.rank]], lambda _: messages.gather())
 
 
-def _reduce_by_collectives(values: Tensor, group: Any) -> Reduced:
+def _reduce_by_collectives(values: Tensor, group: NcclGroup) -> Reduced:
     """NCCL needs equal shares. The few values that are left over go whole, and count as the first rank's."""
-    rank, length = group.rank(), len(values) // group.size()
-    even, rest = values.tensor_split([length * group.size()])
-    own = even[rank * length : (rank + 1) * length]
+    rank, count = group.rank, values.numel()
+    length, left_over = divmod(count, group.size)
+    even, own = values[:-left_over] if left_over else values, values[rank * length : (rank + 1) * length]
     if length:
-        _torch.reduce_scatter(group, own, even).wait()
-    if len(rest):
-        group.allreduce([rest]).wait()
-    spans = [range(rank * length, (rank + 1) * length), range(len(even), len(even) if rank else len(values))]
-    return Reduced(lambda: spans, lambda later: _torch.all_gather(later, even, own).wait() if length else None)
+        group.reduce_scatter(own, even)
+    if left_over:
+        group.all_reduce(values[-left_over:])
+    spans = [range(rank * length, (rank + 1) * length), range(count if rank else count - left_over, count)]
+    return Reduced(lambda: spans, lambda later: later.all_gather_into(even, own) if length else None)
 
 
-def _find_unused_rows(part: GradientSlice, leaders: Any) -> Callable[[], None]:
+def _find_unused_rows(part: GradientSlice, leaders: Group) -> Callable[[], None]:
     """Start finding the rows of embeddings that are zero on every host. Returns what makes their sums zero again.
 
     A codec that rotates its blocks spreads one row's rounding error over its neighbours, and Adam would turn that noise
@@ -162,11 +166,10 @@ def _find_unused_rows(part: GradientSlice, leaders: Any) -> Callable[[], None]:
     if not part.embedding_rows:
         return lambda: None
     tables = [rows.view(part.values) for rows in part.embedding_rows]
-    used = flag_used_rows(tables)
-    merging = leaders.allreduce([used], dist.ReduceOp.MAX)
+    gathered_flags = leaders.start_all_gather(flag_used_rows(tables))
 
     def zero_unused_rows() -> None:
-        merging.wait()
+        used = gathered_flags().amax(0)
         if used.is_cuda or not used.all():  # A GPU's host must not wait to find out.
             for table, flags in zip(tables, used.split([len(table) for table in tables]), strict=True):
                 table.masked_fill_(flags[:, None] == 0, 0)

@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from paceline.comm.communicator import Collective, Communicator
 from paceline.comm.executor import Work
+from paceline.comm.groups import Group
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.compression import Compression
+from paceline.exchange.topology import Topology
 from paceline.log import Warner
-from paceline.plan.buckets import choose_slice_bytes, divide, gather_share, link_load
-from paceline.plan.choice import Links
+from paceline.plan.buckets import divide
 
 Part = TypeVar("Part")
 
@@ -31,9 +31,9 @@ class Reduced(NamedTuple):
     """The gather phase, which leaves the whole average in the slice on every rank. It may run on another channel."""
 
     @classmethod
-    def everywhere(cls, values: int, group: Any) -> "Reduced":
+    def everywhere(cls, values: int, group: Group) -> "Reduced":
         """For a reduce phase that has left the whole average on every rank of the group."""
-        return cls(lambda: [divide(values, group.size())[group.rank()]], lambda _: None)
+        return cls(lambda: [divide(values, group.size)[group.rank]], lambda _: None)
 
 
 class ExchangeOptions(NamedTuple):
@@ -41,30 +41,6 @@ class ExchangeOptions(NamedTuple):
 
     compression: str = "none"
     factors: bool = False
-
-
-class Topology:
-    """Who sends on the links, and over which channels. Of a host's ranks only the first, its leader, uses the link."""
-
-    def __init__(self, comm: Communicator, *, may_compress: bool) -> None:
-        # On one host there is no link to spare, and NCCL's own all-reduce knows the hosts.
-        by_host = 1 < len(comm.hosts) < comm.world_size and (may_compress or not comm.uses_nccl)
-        self.hosts = comm.hosts if by_host else [[rank] for rank in range(comm.world_size)]
-        leaders = [ranks[0] for ranks in self.hosts]
-        self.is_leader = comm.rank in leaders
-        self.links = Links(comm.world_size, link_load(len(leaders), comm.servers))
-        self.gather_share = gather_share(len(leaders), comm.servers)
-        self.on_gloo_cpus = comm.device.type == "cpu" and not comm.uses_nccl
-        cpu_servers = bool(comm.servers) and self.on_gloo_cpus
-        self.slice_bytes = choose_slice_bytes(len(leaders), on_nccl=comm.uses_nccl, through_cpu_servers=cpu_servers)
-        # Each Gloo channel has its own connection to every peer, for links that one flow cannot fill. NCCL spreads a
-        # collective over connections itself. The first step overrates its choice, so the safest comes first.
-        self.channel_choices: tuple[int, ...] = (1,) if comm.uses_nccl else (4,) if cpu_servers else (2, 1, 4)
-        self.channels = [
-            (comm.open_channel("exchange", ranks=leaders), comm.open_groups(self.hosts) if by_host else None)
-            for _ in range(max(self.channel_choices))
-        ]
-        """Each is a channel among the leaders, and a group of this host's ranks if there is one."""
 
 
 @dataclass
@@ -112,11 +88,7 @@ class Exchange(abc.ABC, Generic[Part]):
 
     def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
         """Take in this rank's version of each member. None counts as zeros."""
-        for index, view in bucket.views.items():
-            if (tensor := tensors[index]) is None:
-                view.values.zero_()
-            else:
-                torch.mul(tensor, 1 / self.context.comm.world_size, out=view.values)
+        bucket.fill(tensors, 1 / self.context.comm.world_size)
 
     @abc.abstractmethod
     def prepare(self, piece: BucketSlice) -> Part:

@@ -1,7 +1,9 @@
 """The flat buffers that gradients are copied into, and that an exchange averages in place."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import pairwise, repeat
+from operator import is_
 from typing import NamedTuple
 
 import torch
@@ -10,17 +12,16 @@ from torch import Tensor
 from paceline import _torch
 from paceline.plan.buckets import BucketSpec
 
+_CACHED_BYTES = 2**19
+
 
 class BucketView:
     """One tensor's part of a bucket, with that tensor's shape and strides."""
 
     def __init__(self, flat: Tensor, offset_bytes: int, like: Tensor) -> None:
         # A storage of its own over the same memory lets us count the aliases of this one view.
-        self._storage = flat.untyped_storage()[offset_bytes : offset_bytes + like.nbytes]
-        self.values = flat.new_empty(0).set_(self._storage, 0, like.shape, like.stride())
-
-    def count_aliases(self) -> int:
-        return _torch.count_tensors_using(self._storage) - 1
+        storage = flat.untyped_storage()[offset_bytes : offset_bytes + like.nbytes]
+        self.values = flat.new_empty(0).set_(storage, 0, like.shape, like.stride())
 
     def holds(self, tensor: Tensor | None) -> bool:
         return tensor is not None and tensor.is_set_to(self.values)
@@ -32,6 +33,8 @@ class Bucket:
         """Indices of `tensors`, the most urgent first."""
         self._spec, self._device = spec, tensors[self.members[0]].device
         self._likes = {index: torch.empty_like(tensors[index], device="meta") for index in self.members}
+        # That takes few kernels, but is cheap on a CPU only within its cache.
+        self._fills_in_two_passes = self._device.type != "cpu" or spec.size_bytes < _CACHED_BYTES
         self.allocate()
 
     def allocate(self) -> None:
@@ -39,7 +42,10 @@ class Bucket:
         spec, dtype = self._spec, self._likes[self.members[0]].dtype
         self.flat = torch.zeros(spec.size_bytes // dtype.itemsize, dtype=dtype, device=self._device)
         self.views = {i: BucketView(self.flat, offset, self._likes[i]) for i, offset in spec.offsets_bytes.items()}
+        self._values = [view.values for view in self.views.values()]
+        self._storages = [values.untyped_storage() for values in self._values]
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
+        self._parts: dict[tuple[int | None, int | None], Tensor] = {}
         edges = pairwise([*spec.offsets_bytes.values(), spec.size_bytes])
         self.spans = {i: self.span(start, stop - start) for i, (start, stop) in zip(self.members, edges, strict=True)}
         self.extents = {i: self.span(offset, self._likes[i].nbytes) for i, offset in spec.offsets_bytes.items()}
@@ -47,14 +53,44 @@ class Bucket:
         gaps = [self.real[self.extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
+    def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
+        """With a multiple of each member's tensor. None counts as zeros."""
+        present = list(map(tensors.__getitem__, self.members))
+        if self._fills_in_two_passes and not any(map(is_, present, repeat(None))):
+            _torch.foreach_copy(self._values, present)  # type: ignore[arg-type]
+            self.real.mul_(_scalar(factor, self.real.dtype))
+            return
+        for values, tensor in zip(self._values, present, strict=True):
+            if tensor is None:
+                values.zero_()
+            else:
+                torch.mul(tensor, factor, out=values)
+
+    def count_aliases(self) -> list[int]:
+        """For each member, how many other tensors use the memory of its view."""
+        return [users - 1 for users in _torch.count_tensors_using_each(self._storages)]
+
     def zero_gaps(self) -> None:
         """Clear the padding between the views."""
         if self._gaps:
             _torch.foreach_zero(self._gaps)
 
+    def values_at(self, start: int | None, stop: int | None) -> Tensor:
+        """A part of `real`."""
+        if (start, stop) not in self._parts:
+            self._parts[start, stop] = self.real[start:stop]
+        return self._parts[start, stop]
+
     def span(self, start_bytes: int, size_bytes: int) -> slice:
         """Where those bytes are in `real`."""
         return slice(start_bytes // self.real.itemsize, (start_bytes + size_bytes) // self.real.itemsize)
+
+
+@cache
+def _scalar(number: float, multiplied: torch.dtype) -> Tensor:
+    """Torch would make such a tensor of a Python number in every call."""
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=torch.promote_types(multiplied, torch.float32), device="cpu")
 
 
 class BucketSlice(NamedTuple):
@@ -68,4 +104,4 @@ class BucketSlice(NamedTuple):
 
     @property
     def values(self) -> Tensor:
-        return self.bucket.real[self.span]
+        return self.bucket.values_at(self.span.start, self.span.stop)

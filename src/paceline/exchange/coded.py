@@ -6,11 +6,11 @@ gather phase. The owner does use the decoded sum, like everyone else, which keep
 
 from collections.abc import Set
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from paceline.codecs import BLOCK
+from paceline.comm.groups import CollectiveGroup, Group, MessageGroup
 from paceline.exchange.all_reduce import HierarchicalExchange, ShareMessages
 from paceline.exchange.base import Reduced
 from paceline.exchange.compression import CodecStep, GradientSlice
@@ -21,30 +21,32 @@ class CodedAllReduce(HierarchicalExchange):
     def select(self, remaining: Set[int]) -> Set[int]:
         return frozenset() if self.is_exact else remaining
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         assert part.coding is not None
-        reduce = _reduce_by_messages if self.context.topology.on_gloo_cpus else _reduce_by_collectives
-        return reduce(part, part.coding, leaders)
+        if isinstance(leaders, MessageGroup):
+            return _reduce_by_messages(part, part.coding, leaders)
+        assert isinstance(leaders, CollectiveGroup)
+        return _reduce_by_collectives(part, part.coding, leaders)
 
 
-def _reduce_by_messages(whole: GradientSlice, coding: CodecStep, group: Any) -> Reduced:
-    shares, message = divide(whole.blocks, group.size()), coding.new_message(whole.blocks)
+def _reduce_by_messages(whole: GradientSlice, coding: CodecStep, group: MessageGroup) -> Reduced:
+    shares, message = divide(whole.blocks, group.size), coding.new_message(whole.blocks)
     records = [coding.records(message, share) for share in shares]
-    own, merged = shares[group.rank()], records[group.rank()]
+    own, merged = shares[group.rank], records[group.rank]
     messages = ShareMessages(whole, records, group)
     versions = messages.reduce(lambda owner: coding.encode(whole.part(shares[owner]), records[owner]))
     coding.merge(versions, whole.part(own), merged)
 
-    def gather(_group: Any) -> None:
+    def gather(_group: Group) -> None:
         messages.gather()
         coding.decode(message, whole)
 
     return Reduced(partial(_decode_share, whole, coding, own, merged), gather)
 
 
-def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: Any) -> Reduced:
+def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: CollectiveGroup) -> Reduced:
     """For GPUs, whose streams cannot hold a receive open. The numbers are those of `_reduce_by_messages`."""
-    rank, size = group.rank(), group.size()
+    rank, size = group.rank, group.size
     shares = divide(whole.blocks, size)
     own, before, after = shares[rank], range(shares[rank].start), range(shares[rank].stop, whole.blocks)
     others_bytes = [0 if owner == rank else len(share) * coding.codec.block_bytes for owner, share in enumerate(shares)]
@@ -54,12 +56,12 @@ def _reduce_by_collectives(whole: GradientSlice, coding: CodecStep, group: Any) 
     halves = list(zip((before, after), others.tensor_split([len(before) * coding.codec.block_bytes]), strict=True))
     for blocks, records in halves:
         coding.encode(whole.part(blocks), records)
-    group.alltoall_base(versions.view(-1), others, own_bytes, others_bytes).wait()
+    group.all_to_all(versions.view(-1), others, own_bytes, others_bytes)
     merged = coding.new_message(len(own))
     coding.merge(versions, whole.part(own), merged)
 
-    def gather(later: Any) -> None:
-        later.alltoall_base(others, merged.repeat(size - 1), others_bytes, own_bytes).wait()
+    def gather(later: CollectiveGroup) -> None:
+        later.all_to_all(others, merged.repeat(size - 1), others_bytes, own_bytes)
         for blocks, records in (*halves, (own, merged)):
             coding.decode(records, whole.part(blocks))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from paceline.codecs import BLOCK
 from paceline.codecs.codec import CODECS, Codec
 from paceline.codecs.residuals import Residuals
+from paceline.comm.executor import Work
 from paceline.exchange.buckets import Bucket, BucketSlice
 
 _USE_EVERY_ROW = (
@@ -64,6 +65,8 @@ class GradientSlice(NamedTuple):
     coding: CodecStep | None = None
     residual: Tensor | None = None
     embedding_rows: Sequence[Rows] = ()
+    host_sum: Work | None = None
+    """Set if the host's ranks are already being summed."""
 
     @property
     def blocks(self) -> int:

@@ -10,7 +10,6 @@ from types import MethodType
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,6 +17,7 @@ from paceline import _torch
 from paceline._torch import checks
 from paceline.comm.communicator import Collective
 from paceline.comm.executor import Work
+from paceline.comm.groups import Group
 from paceline.exchange.base import Context, Exchange, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.plan.choice import max_factor_rows
@@ -36,8 +36,6 @@ class FactoredGradient(NamedTuple):
 
 
 class Factors(Exchange[FactoredGradient]):
-    """Runs on a Gloo thread even beside NCCL, since factors are small and the ranks' answers decide what follows."""
-
     sliced = shares_buckets = False
 
     def __init__(self, context: Context) -> None:
@@ -48,7 +46,9 @@ class Factors(Exchange[FactoredGradient]):
             for index, capture in self._captures.items()
         ]
         if self._captures:
-            self._channel = context.comm.open_channel("factors", on_gloo=True)
+            self._channel = context.comm.open_channel("factors")
+            # NCCL could agree on the sizes only by way of the GPUs, for which the host would have to wait.
+            self._between_hosts = context.comm.open_host_channel("factors") if context.comm.uses_nccl else None
         self._rows: dict[int, float] = {}  # the most that any rank had, when each weight was first seen
         self._capturing = False
         self._outputs: Mapping[int, Tensor] = {}
@@ -89,22 +89,20 @@ class Factors(Exchange[FactoredGradient]):
     def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
         return self._channel.submit(collective, name, after)
 
-    def reduce(self, part: FactoredGradient, group: Any) -> Reduced:
+    def reduce(self, part: FactoredGradient, group: Group) -> Reduced:
         """This leaves nothing to gather. If any rank has no factors, or too many, all fall back to an all-reduce."""
         average, flat, factors, max_rows = part
         rows = len(factors) if factors is not None and self._rounds_alike else math.inf
-        longest = torch.tensor([rows], dtype=torch.float64, device="cpu")
-        group.allreduce([longest], dist.ReduceOp.MAX).wait()
+        longest = self._maximise(torch.tensor([rows], dtype=torch.float64, device="cpu"), group)
         if factors is None or float(longest) > max_rows:
             if factors is not None:
-                multiply(factors, average, scale=1 / group.size())
-            group.allreduce([flat]).wait()
+                multiply(factors, average, scale=1 / group.size)
+            group.all_reduce(flat)
             return Reduced.everywhere(average.numel(), group)
         # Rows of zeros add nothing, so batches may differ in size.
         own = functional.pad(factors, (0, 0, 0, max(1, int(longest)) - len(factors)))
-        everyone = own.new_empty(group.size(), *own.shape)
-        group.allgather([list(everyone)], [own]).wait()
-        multiply(everyone.flatten(0, 1), average, scale=1 / group.size())
+        everyone = group.all_gather(own)
+        multiply(everyone.flatten(0, 1), average, scale=1 / group.size)
         self._make_equal(part, everyone.flatten(0, 1), group)
         return Reduced.everywhere(average.numel(), group)
 
@@ -195,17 +193,23 @@ class Factors(Exchange[FactoredGradient]):
         else:
             multiply(factors, weight.grad, keep=True)
 
-    def _make_equal(self, part: FactoredGradient, factors: Tensor, group: Any) -> None:
+    def _maximise(self, values: Tensor, group: Group) -> Tensor:
+        """`values` are on the host."""
+        if self._between_hosts is None:
+            return group.all_gather(values).amax(0)
+        self._between_hosts.maximise(values).wait()
+        return values
+
+    def _make_equal(self, part: FactoredGradient, factors: Tensor, group: Group) -> None:
         """Processors of different kinds, or with different thread counts, may round a product differently."""
         average = part.average
         if (kind := (average.shape, average.stride(), average.dtype, len(factors))) in self._compared:
             return
         sums = part.flat.view(torch.int32).view(-1, 16).sum(0, dtype=torch.int32).cpu().double()
-        extremes = torch.stack([sums, -sums])
-        group.allreduce([extremes], dist.ReduceOp.MAX).wait()
+        extremes = self._maximise(torch.stack([sums, -sums]), group)
         if not torch.equal(extremes[0], -extremes[1]):
             self._rounds_alike = False
-            group.broadcast(part.flat, 0).wait()
+            group.broadcast(part.flat)
         # First steps often overflow, or have gradients of zero, and any two processors agree on those.
         left, right = factors.tensor_split([len(average)], dim=1)
         if factors.isfinite().all() and (left.any(1) & right.any(1)).sum() > 1:

@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from paceline.comm.communicator import Channel, gather_small
+from paceline.comm.communicator import Channel
 from paceline.comm.executor import Work
+from paceline.comm.groups import Group
 from paceline.exchange.buckets import BucketSlice
 
 ORDERS = (2.0, math.inf)
@@ -53,7 +53,7 @@ class SharedNorms:
         self.work.wait()
         return self._norms[order]
 
-    def _combine(self, group: Any) -> None:
+    def _combine(self, group: Group) -> None:
         by_tensor: defaultdict[int, list[list[Tensor]]] = defaultdict(list)
         for index, position in sorted(self._parts):
             by_tensor[index].append(self._parts[index, position])
@@ -63,7 +63,7 @@ class SharedNorms:
             for index in range(self._tensor_count):
                 parts = [norms[row] for norms in by_tensor[index]] or [zero]
                 own.append(parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts), order))
-        everyone = gather_small(group, torch.stack(own).view(len(self.orders), -1))
+        everyone = group.all_gather(torch.stack(own).view(len(self.orders), -1))
         self._norms = {order: vector_norm(everyone[:, row], order, dim=0) for row, order in enumerate(self.orders)}
 
 

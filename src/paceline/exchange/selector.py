@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.comm.communicator import Channel, Communicator
-from paceline.comm.executor import DeviceEvent
+from paceline.comm.communicator import Communicator
+from paceline.comm.executor import wait_for_all
+from paceline.comm.streams import DeviceEvent
 from paceline.exchange.all_reduce import AllReduce
-from paceline.exchange.base import Context, Exchange, ExchangeOptions, Topology
+from paceline.exchange.base import Context, Exchange, ExchangeOptions
 from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import Compression, GradientSlice, find_embeddings
 from paceline.exchange.factors import Factors
 from paceline.exchange.servers import Servers
 from paceline.exchange.tied import TiedEmbeddings
+from paceline.exchange.topology import Topology
 from paceline.exchange.used_rows import UsedRows
 from paceline.log import Warner
 from paceline.plan.choice import choose_compression
@@ -34,21 +36,19 @@ class ExchangeSelector:
     def __init__(
         self,
         comm: Communicator,
-        control: Channel,
         tensors: Sequence[Tensor],
         names: Sequence[str],
         modules: Sequence[nn.Module],
         options: ExchangeOptions,
         warner: Warner,
     ) -> None:
-        """`control` is a channel on the CPU, for small messages."""
         compression = options.compression
         if comm.world_size == 1 or (compression == "auto" and len(comm.hosts) == 1):
             if compression == "auto":
                 warner.warn_once("compression='auto' chose none, because all workers share one host.")
             compression = "none"
         self._automatic = compression == "auto"
-        topology = Topology(comm, may_compress=compression != "none")
+        topology = Topology(comm, sum(tensor.nbytes for tensor in tensors), may_compress=compression != "none")
         self._new_compression = partial(
             Compression,
             device=comm.device,
@@ -60,7 +60,7 @@ class ExchangeSelector:
         self.context = Context(comm, topology, options, tensors, names, modules, warner, first)
         self.exchanges = [kind(self.context) for kind in EXCHANGES]
         self.tied = next(exchange for exchange in self.exchanges if isinstance(exchange, TiedEmbeddings))
-        self._bytes_per_second = measure_link(self.context, control) if self._automatic else 0.0
+        self._bytes_per_second = measure_link(self.context) if self._automatic else 0.0
         self._metadata_sizes: list[int] = []
         self._backward_seconds: list[float] = []
         self._steps_to_time = _TIMED_STEPS if self._automatic else 0
@@ -148,31 +148,36 @@ class ExchangeSelector:
         return {"teams": self.context.topology.hosts, "servers": self.context.comm.servers}
 
 
-def measure_link(context: Context, control: Channel) -> float:
+def measure_link(context: Context) -> float:
     """The bytes a second that the slowest link carries. Every rank gets the same figure.
 
     This runs before training, since one exact step on a slow link can take a minute.
     """
+    size_bytes = _FIRST_PROBE_BYTES
+    while True:
+        seconds = _time_probe(context, size_bytes)
+        if size_bytes == _LAST_PROBE_BYTES or seconds > _ENOUGH_PROBE_SECONDS:
+            # A round may also have waited for a late rank, or for the connections that a new size needs.
+            seconds = min(seconds, _time_probe(context, size_bytes))
+        if size_bytes == _LAST_PROBE_BYTES or seconds > _ENOUGH_PROBE_SECONDS:
+            return size_bytes * context.topology.links.load / seconds
+        size_bytes *= 2
+
+
+def _time_probe(context: Context, size_bytes: int) -> float:
     topology, device = context.topology, context.comm.device
     exchange = Servers(context) if context.comm.servers else AllReduce(context)
-    channels, size_bytes = topology.channel_choices[0], _FIRST_PROBE_BYTES
+    channels = topology.channel_choices[0]
 
     def average(part: GradientSlice, group: Any) -> None:
         exchange.reduce(part, group).gather(group)
 
-    while True:
-        values = torch.zeros(size_bytes // 4, dtype=torch.float32, device=device)
-        pieces = values.chunk(max(2 * channels, size_bytes // topology.slice_bytes))
-        began = DeviceEvent(device)
-        probes = [partial(average, GradientSlice(piece, f"probe{n}")) for n, piece in enumerate(pieces)]
-        works = [exchange.submit(probe, n % channels, "probe") for n, probe in enumerate(probes)]
-        for work in works:
-            work.wait()
-        # The rank that started last saw the link's true speed.
-        negated = torch.tensor([-began.seconds_until_now()], dtype=torch.float64, device="cpu")
-        control.maximise(negated).wait()
-        seconds = -float(negated)
-        # The first round also waits for late ranks and for connections.
-        if size_bytes == _LAST_PROBE_BYTES or (seconds > _ENOUGH_PROBE_SECONDS and size_bytes > _FIRST_PROBE_BYTES):
-            return size_bytes * topology.links.load / seconds
-        size_bytes *= 2
+    values = torch.zeros(size_bytes // 4, dtype=torch.float32, device=device)
+    pieces = values.chunk(max(2 * channels, size_bytes // topology.slice_bytes))
+    began = DeviceEvent(device)
+    probes = [partial(average, GradientSlice(piece, f"probe{n}")) for n, piece in enumerate(pieces)]
+    wait_for_all([exchange.submit(probe, n % channels, "probe") for n, probe in enumerate(probes)])
+    # The rank that started last saw the link's true speed.
+    negated = torch.tensor([-began.seconds_until_now()], dtype=torch.float64, device="cpu")
+    context.comm.control.maximise(negated).wait()
+    return -float(negated)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cache, partial
 from typing import Any
 
+from paceline.comm import streams
+from paceline.comm.groups import Group
 from paceline.exchange.all_reduce import AllReduce, HierarchicalExchange
 from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import BucketSlice
@@ -33,18 +35,18 @@ class Servers(HierarchicalExchange):
             self.load_state_dict({})
         self._keep_residuals = self.context.compression.keeps_residuals
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
-        blocks = round(part.blocks * servers_share(leaders.size(), self._count))
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
+        blocks = round(part.blocks * servers_share(leaders.size, self._count))
         theirs, rest, coding = part.part(range(blocks)), part.part(range(blocks, part.blocks)), part.coding
         shares = divide(blocks, self._count)
-        add = partial(self._client.sum, position=leaders.rank(), contributors=leaders.size(), priority=part.priority)
+        add = partial(self._client.sum, position=leaders.rank, contributors=leaders.size, priority=part.priority)
+        sent = theirs.values
+        if coding is not None:
+            coding.encode(theirs, sent := coding.new_message(blocks))
+        payload = streams.pinned_like(sent).copy_(sent) if self.context.comm.on_gpu else sent
         if coding is None:
-            payload = theirs.values.cpu()
             pieces = [theirs._replace(values=payload).part(share).values for share in shares]
         else:
-            message = coding.new_message(blocks)
-            coding.encode(theirs, message)
-            payload = message.cpu()
             pieces = [coding.records(payload, share) for share in shares]
             add = partial(add, codec=coding.codec.name, residual_scale=float(coding.residual_scale))
         sums = [add(self._prefix + part.key, server, piece) for server, piece in enumerate(pieces) if len(piece)]
@@ -55,10 +57,10 @@ class Servers(HierarchicalExchange):
         def receive() -> None:
             for future in sums:
                 future.result()
-            if coding is None:
-                theirs.values.copy_(payload)  # This does nothing on a CPU.
-            else:
-                coding.decode(payload.to(theirs.values.device), theirs)
+            if payload is not sent:
+                sent.copy_(payload, non_blocking=True)
+            if coding is not None:
+                coding.decode(sent, theirs)
 
         def own() -> list[range]:
             """A server sends its sum to every worker, so the workers divide those values among themselves."""
@@ -67,7 +69,7 @@ class Servers(HierarchicalExchange):
             shifted = [range(offset + span.start, offset + span.stop) for span in among_workers.own()]
             return [*Reduced.everywhere(offset, leaders).own(), *shifted]
 
-        def gather(later: Any) -> None:
+        def gather(later: Group) -> None:
             among_workers.gather(later)
             receive()
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.comm.communicator import gather_small
+from paceline.comm.groups import Group
 from paceline.exchange.all_reduce import AllReduce
 from paceline.exchange.base import Context
 from paceline.exchange.buckets import Bucket
@@ -32,15 +32,15 @@ class Rest:
         self.numbers = self._flags.nonzero().flatten()
         self._rows = (whole[self.numbers] - first_part[self.numbers]) / world_size
 
-    def average(self, group: Any) -> None:
-        numbers = gather_small(group, self._flags.view(torch.uint8)).any(0).nonzero().flatten()
+    def average(self, group: Group) -> None:
+        numbers = group.all_gather(self._flags.view(torch.uint8)).any(0).nonzero().flatten()
         rows = self._rows.new_zeros(len(numbers), self._rows.shape[1])
         rows.index_copy_(0, torch.searchsorted(numbers, self.numbers), self._rows)
         if len(rows):
-            group.allreduce([rows]).wait()
+            group.all_reduce(rows)
         self._all_numbers, self._average, self._host_numbers = numbers, rows, numbers.tolist()
 
-    def add_average_to(self, table: Tensor, _group: Any) -> None:
+    def add_average_to(self, table: Tensor) -> None:
         table.index_add_(0, self._all_numbers, self._average)
 
     def sum_with(self, table: Tensor, span: range) -> Tensor:

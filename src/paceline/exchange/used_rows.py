@@ -1,12 +1,11 @@
 """The exchange for embeddings: it sends only the rows that some rank has used, since all others are exactly zero."""
 
 from collections.abc import Set
-from typing import Any
 
 import torch
 from torch import nn
 
-from paceline.comm.communicator import gather_small
+from paceline.comm.groups import Group
 from paceline.exchange.all_reduce import AllReduce, flag_used_rows
 from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import BucketSlice
@@ -30,10 +29,10 @@ class UsedRows(AllReduce):
     def prepare(self, piece: BucketSlice) -> GradientSlice:
         return super().prepare(piece)._replace(embedding_rows=find_rows(piece, self._tables))
 
-    def reduce_across_hosts(self, part: GradientSlice, leaders: Any) -> Reduced:
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """Forward needs an embedding first, so putting its gather off would gain nothing."""
         tables = [rows.view(part.values) for rows in part.embedding_rows]
-        used = gather_small(leaders, flag_used_rows(tables)).any(0) if tables else None
+        used = leaders.all_gather(flag_used_rows(tables)).any(0) if tables else None
         if used is None or used.all():
             return super().reduce_across_hosts(part, leaders)
         numbers = [flags.nonzero().flatten() for flags in used.split([len(table) for table in tables])]

@@ -18,8 +18,10 @@ import zmq
 from torch import Tensor
 
 from paceline import log, telemetry
+from paceline.comm import streams
 from paceline.errors import InputError, PacelineError
 from paceline.kvstore.arguments import Key, TensorSpec
+from paceline.kvstore.gpu_copies import GpuCopier
 from paceline.kvstore.storage import OptimizerConfig, Pending, Push, SavedValue
 from paceline.server import Client, job_client, mxnet_2bit, wait_for_workers
 from paceline.server.client import Call
@@ -93,6 +95,8 @@ class _Operation:
     reads: bool
     future: Future[None]
     pending_replies: int
+    staged: Future[None] | None
+    """Done once the payloads have come from a GPU."""
 
 
 class KeyQueue:
@@ -112,23 +116,27 @@ class KeyQueue:
         self._timed_out: Future[None] | None = None
         self._error: Exception | None = None
 
-    def add(self, requests: list[SliceRequest], *, writes: bool, reads: bool) -> Future[None]:
+    def add(
+        self, requests: list[SliceRequest], *, writes: bool, reads: bool, staged: Future[None] | None = None
+    ) -> Future[None]:
         with self._lock:
             if self._error:  # It may come from a push that nobody waited for.
                 raise PacelineError(str(self._error)) from self._error
-            operation = _Operation(requests, writes, reads, self._client.new_future(), len(requests))
+            operation = _Operation(requests, writes, reads, self._client.new_future(), len(requests), staged)
             if not requests:
                 operation.future.set_result(None)
                 return operation.future
             self._waiting.append(operation)
             self._waiting_writes += writes
             self._advance()
+        if staged is not None:
+            staged.add_done_callback(self._on_staged)
         return operation.future
 
     @property
     def is_idle(self) -> bool:
         with self._lock:
-            return not self._running
+            return not self._running and not self._waiting
 
     def unfinished(self) -> list[Future[None]]:
         with self._lock:
@@ -155,7 +163,15 @@ class KeyQueue:
             self._client.connection.submit(*calls)
 
     def _may_start(self, operation: _Operation) -> bool:
+        if (staged := operation.staged) is not None and not (staged.done() and staged.exception() is None):
+            return False
         return not any(operation.writes or running.reads for running in self._running)
+
+    def _on_staged(self, staged: Future[None]) -> None:
+        if isinstance(error := staged.exception(), Exception):
+            self._fail(error)
+        with self._lock:
+            self._advance()
 
     def _on_reply(self, operation: _Operation, on_reply: OnReply, header: Header, frames: list[zmq.Frame]) -> None:
         with self._lock:
@@ -185,7 +201,7 @@ class _RemoteKey(NamedTuple):
     staging: Tensor  # a reusable buffer for pushes, because allocating memory costs more than copying
 
     def ready_to_send(self, total: Tensor, zero_copy: bool) -> Tensor:
-        if zero_copy and total.is_cpu and total.is_contiguous() and not total.is_conj() and not total.is_neg():
+        if zero_copy and total.is_contiguous() and not total.is_conj() and not total.is_neg():
             return total
         return (self.staging if self.queue.is_idle else torch.empty_like(self.staging)).copy_(total)
 
@@ -200,6 +216,7 @@ class RemoteStorage:
         self._coordinator = Coordinator(self._client)
         self._placement = Placement(self._client.server_count)
         self._keys: dict[Key, _RemoteKey] = {}
+        self._gpu_copier = GpuCopier()
         self._steps = 0
         self._last_dropped: Counter[Key] = Counter()
         modes = self._coordinator.barrier("create", self._mode)
@@ -229,12 +246,17 @@ class RemoteStorage:
         header = {"op": "push", "priority": priority, "pull": bool(outs), "after": remote.queue.pushes + 1}
         header |= {"num_update": push.num_update, "optimizer": push.config}
         payloads: list[list[Payload]]
+        staged = None
         if isinstance(push.total, Quantized):
             codes, header["threshold"] = push.total.codes.cpu().flatten(), push.total.threshold
             payloads = [[as_bytes(mxnet_2bit.pack(codes[span.start : span.stop]))] for span in remote.slices]
         else:
-            payloads = [[part] for part in _split(remote.ready_to_send(push.total, push.zero_copy), remote.slices)]
-        pending = self._exchange(key, header, payloads, outs)
+            if streams.is_on_gpu(push.total):
+                total, staged = self._gpu_copier.copy_to_host(push.total if push.zero_copy else push.total.clone())
+            else:
+                total = remote.ready_to_send(push.total, push.zero_copy)
+            payloads = [[part] for part in _split(total, remote.slices)]
+        pending = self._exchange(key, header, payloads, outs, staged)
         remote.queue.pushes += 1
         if remote.queue.pushes > self._steps:
             self._steps += 1
@@ -326,12 +348,20 @@ class RemoteStorage:
         ]
         queue.add(requests, writes=True, reads=False)
 
-    def _exchange(self, key: Key, header: Header, payloads: list[list[Payload]], outs: list[Tensor]) -> list[Pending]:
+    def _exchange(
+        self,
+        key: Key,
+        header: Header,
+        payloads: list[list[Payload]],
+        outs: list[Tensor],
+        staged: Future[None] | None = None,
+    ) -> list[Pending]:
         """Send a request for each slice. Replies are written directly to one of `outs` if possible, then copied."""
-        (shape, dtype), slices, queue, _ = self._keys[key]
-        target = next((out for out in outs if out.is_cpu and out.is_contiguous()), None)
+        (_, dtype), slices, queue, _ = self._keys[key]
+        target = next((out for out in outs if not streams.is_on_gpu(out) and out.is_contiguous()), None)
+        is_staging = target is None
         if target is None:
-            target = torch.empty(shape if outs else 0, dtype=dtype, device="cpu")
+            target = streams.pinned_like(outs[0]) if outs else torch.empty(0, dtype=dtype, device="cpu")
         memory, requests = as_bytes(target), []
         for span, payload in zip(slices, payloads, strict=True):
             on_reply = partial(self._receive, key, memory[span.start * dtype.itemsize : span.stop * dtype.itemsize])
@@ -340,9 +370,10 @@ class RemoteStorage:
         def fill_others() -> None:
             for out in outs:
                 if out is not target:
-                    out.copy_(target)
+                    out.copy_(target, non_blocking=is_staging)
 
-        return [self._pending(queue.add(requests, writes=header["op"] == "push", reads=bool(outs)), key, fill_others)]
+        future = queue.add(requests, writes=header["op"] == "push", reads=bool(outs), staged=staged)
+        return [self._pending(future, key, fill_others)]
 
     def _receive(self, key: Key, memory: np.ndarray, header: Header, frames: list[zmq.Frame]) -> None:
         if frames:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 ALIGNMENT_BYTES = 64
 
+_SLICES_ON_NCCL = 16
+
 
 class GradientSpec(NamedTuple):
     parameter: int
@@ -34,13 +36,16 @@ class SliceSpec(NamedTuple):
     size_bytes: int
 
 
-def choose_slice_bytes(hosts: int, *, on_nccl: bool = False, through_cpu_servers: bool = False) -> int:
-    """An urgent slice waits for the one on the wire, but every slice costs a millisecond of processor time."""
+def choose_slice_bytes(hosts: int, *, through_cpu_servers: bool = False, nccl_model_bytes: int | None = None) -> int:
+    """An urgent slice waits for the one on the wire, but every slice costs processor time."""
+    if nccl_model_bytes is not None:
+        # A GPU's host has to queue all slices in one short step, so a larger model gets larger slices, and no more.
+        return max((32 if hosts == 1 else 12) * 2**20, _aligned(nccl_model_bytes // _SLICES_ON_NCCL, ALIGNMENT_BYTES))
     if through_cpu_servers:
         # A slice goes all the way up before any of it comes down, so only several small ones fill both directions.
         return 2**20
-    # A GPU gets through a step far sooner, and a pair of hosts sends each byte only once.
-    return (8 if on_nccl else 4 if hosts <= 2 else 2) * 2**20
+    # A pair of hosts sends each byte only once.
+    return (4 if hosts <= 2 else 2) * 2**20
 
 
 def pack(forward_order: Iterable[GradientSpec], slice_bytes: int) -> list[BucketSpec]:

@@ -17,6 +17,7 @@ _WORTHWHILE_GAIN = 1.04
 # A link whose speed has changed by this factor may want another number of channels.
 _CHANGED_LINK = 1.5
 _LEAST_QUIET_SECONDS = 0.05  # In a shorter step, `step()` may not defer updates, and then waits for every slice.
+_AMPLE_TIME = 3  # as a multiple of what the link needs
 _REMEMBERED_STEPS = 3
 # A link that was idle at times seems faster than it is, by what its buffers and its rate limiter's burst took in.
 # So a better speed is believed a little at a time, until the plan fills the link and the measurement is true again.
@@ -40,6 +41,8 @@ class Plan(NamedTuple):
     sends: list[Send]
     channels: int
     tail_seconds: float  # how long the wire is expected to stay busy after the last gradient is ready
+    triggers: frozenset[int] | None = None
+    """It is enough to look for slices to send when these become ready. None stands for all."""
 
 
 def plan_sends(
@@ -65,6 +68,7 @@ def plan_sends(
     ready: list[tuple[bool, int]] = []  # whether only the gather is left, and the slice
     carried_seconds = [0.0] * open_channels
     sends: list[Send] = []
+    on_the_wire: list[tuple[int, float, float]] = []  # each phase's slice, start and duration
     now, moves = 0.0, 0
     while coming or ready:
         if not ready:
@@ -90,8 +94,26 @@ def plan_sends(
         else:
             sends.append(Send(index, channel, Phase.GATHER))
         carried_seconds[sends[-1].channel] += seconds
+        on_the_wire.append((index, now, seconds))
         now += seconds
-    return Plan(sends, channels, now - last_ready_seconds)
+    return Plan(sends, channels, now - last_ready_seconds, _choose_triggers(on_the_wire, ready_seconds))
+
+
+def _choose_triggers(on_the_wire: Sequence[tuple[int, float, float]], ready_seconds: Sequence[float]) -> frozenset[int]:
+    """The fewest that keep a busy link busy, and leave an idle one ample time to finish within backward."""
+    end_seconds = max(ready_seconds, default=0.0)
+    by_readiness = sorted(range(len(ready_seconds)), key=ready_seconds.__getitem__)
+    within_backward = [phase for phase in on_the_wire if phase[1] < end_seconds]
+    left_seconds = sum(seconds for *_, seconds in within_backward)
+    triggers, last_trigger_seconds = set(), -math.inf
+    for index, start_seconds, seconds in within_backward:
+        if ready_seconds[index] > last_trigger_seconds:
+            due_seconds = max(start_seconds, end_seconds - _AMPLE_TIME * left_seconds)
+            trigger = by_readiness[bisect(by_readiness, due_seconds, key=ready_seconds.__getitem__) - 1]
+            triggers.add(trigger)
+            last_trigger_seconds = ready_seconds[trigger]
+        left_seconds -= seconds
+    return frozenset(triggers)
 
 
 def backward_order(slice_count: int, channels: int, *, gathers_last: bool = False) -> Plan:
@@ -119,6 +141,11 @@ class Tuner:
         self._trials: dict[int, float] = {}
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED_STEPS)
         self._seconds_per_byte = 0.0
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether `next_plan` may give another plan without another measurement."""
+        return len(self._channel_choices) > 1 or bool(self._untried)
 
     def observe(self, measurement: Measurement) -> None:
         self._recent.append(measurement)

@@ -21,7 +21,7 @@ from paceline._torch import patches
 from paceline.errors import InputError
 from paceline.runtime import sitehook
 from paceline.runtime.ranks import RankInfo, current_rank_info, stated_local_rank
-from paceline.runtime.rendezvous import rendezvous_variables
+from paceline.runtime.rendezvous import choose_gloo_interface, rendezvous_variables
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"  # On the PCI bus.
 
@@ -213,7 +213,13 @@ def _start_default_group(rank_info: RankInfo, device: torch.device) -> None:
         f"{rank_info} of {world_size} is still waiting for the others at {meeting}. "
         "Check that all have started and can reach it, or set RANK=0 WORLD_SIZE=1 to run alone."
     ):
-        dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=_collective_timeout())
+        timeout = _collective_timeout()
+        store, *_ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout))
+        store.set_timeout(timeout or dist.default_pg_timeout)
+        # torchrun's store outlives its workers, and their groups.
+        store = dist.PrefixStore(f"default_pg/{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
+        choose_gloo_interface(store, rank, world_size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
 
 def _hint_if_slow(hint: str) -> AbstractContextManager[None]:

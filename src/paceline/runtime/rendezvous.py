@@ -1,4 +1,4 @@
-"""The rendezvous address under a bare `srun` or `mpirun`, which number their tasks but set no `MASTER_ADDR`."""
+"""What other launchers leave unset: `MASTER_ADDR` under a bare `srun` or `mpirun`, and Gloo's network interface."""
 
 import ctypes
 import os
@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 from paceline.errors import InputError
 from paceline.runtime import interfaces
@@ -36,6 +37,25 @@ def rendezvous_variables(rank_info: RankInfo) -> dict[str, str]:
         if own_address and (interface := interfaces.having(own_address)):
             found["GLOO_SOCKET_IFNAME"] = interface
     return {name: value for name, value in found.items() if not os.getenv(name)}
+
+
+def choose_gloo_interface(store: Any, rank: int, world_size: int) -> None:
+    """Set `GLOO_SOCKET_IFNAME`, unless it is set, to the interface that leads to the other hosts. Every rank calls it.
+
+    Gloo would listen on what the host's name resolves to, which is often loopback.
+    """
+    server = store
+    while hasattr(server, "underlying_store"):
+        server = server.underlying_store
+    own = next(_outward_addresses([server.host] if hasattr(server, "host") else []), "")
+    store.set(f"address/{rank}", own)
+    if os.getenv("GLOO_SOCKET_IFNAME"):
+        return
+    if not own:  # This is the store's host, whose route to its own name tells nothing.
+        others = store.multi_get([f"address/{other}" for other in range(world_size)])
+        own = next(_outward_addresses(address.decode() for address in others if address), "")
+    if interface := interfaces.having(own):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
 def slurm_hosts(node_list: str) -> list[str]:

@@ -285,7 +285,9 @@ def _torchrun_defaults(place: RankInfo) -> dict[str, str]:
     """
     host_rank, hosts = place.rank // place.local_world_size, -(-place.world_size // place.local_world_size)
     restart = int(os.environ.get("PACELINE_RESTART", "0"))
-    return {**torchrun_variables(host_rank, hosts, restart), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    # Streams that share one of a GPU's queues start in order, so with CUDA's 8, forward might wait for the exchange.
+    for_gpus = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    return {**torchrun_variables(host_rank, hosts, restart), **for_gpus}
 
 
 def _count_memory_kills() -> int:

@@ -34,6 +34,7 @@ from paceline.recipes.trainer.resume import (
 from paceline.recipes.trainer.stopping import Decision, SaveVote, Terminated
 from paceline.recipes.trainer.updaters import EngineUpdater, StoreUpdater, Updater, choose_dtype, make_schedule
 from paceline.recording.recorder import Recorder, recording
+from paceline.runtime import process
 from paceline.runtime.job import Job
 
 Load = Callable[[Iterator[list[Sample]]], AbstractContextManager[Iterator[Batch]]]
@@ -117,6 +118,8 @@ def train(make_task: Callable[[torch.device, list[str] | None], Task], options: 
             elif not options.benchmark:
                 checkpoints.lock()  # only now, so that a command with a mistake in it leaves nothing behind
             training.run()
+        if job.device.type == "cuda":  # Otherwise NCCL warns of a leak. It comes after the engine's last slices.
+            process.at_exit(dist.destroy_process_group, priority=-1)
     except torch.OutOfMemoryError as error:
         raise PacelineError(
             f"rank {job.rank} ran out of memory on {job.device}. Pass a smaller --micro-batch-size, with --resume."
@@ -148,8 +151,6 @@ class _Training:
         dtype = choose_dtype(options, job.device)
         self.autocast = partial(torch.autocast, job.device.type, dtype, enabled=dtype != torch.float32)
         self.shares = [self.order.share(share) for share in range(progress.shares)]
-        progress.micro_batches = progress.micro_batches or self._count_micro_batches()
-        task.check_batch_size(min(self.shares) // progress.micro_batches)
 
         self.updates_per_step = progress.shares if options.asynchronous else 1
         self.schedule = make_schedule(
@@ -162,6 +163,9 @@ class _Training:
             if options.updates_on_store
             else EngineUpdater(job, task, options, progress, self.schedule, dtype)
         )
+        # Only now, since NCCL has taken its share of the GPU's memory.
+        progress.micro_batches = progress.micro_batches or self._count_micro_batches()
+        task.check_batch_size(min(self.shares) // progress.micro_batches)
         self.meter = Meter(task.metric_names, job.device)
         save_seconds = 0 if options.benchmark else 60 * options.checkpoint_minutes
         self.vote = SaveVote(in_lockstep=not options.asynchronous, save_seconds=save_seconds)

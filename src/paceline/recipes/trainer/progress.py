@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline import log, telemetry
-from paceline.comm.executor import DeviceEvent
+from paceline.comm.streams import DeviceEvent, wait_for_current_stream
 from paceline.errors import InputError, PacelineError
 from paceline.files import writing
 from paceline.flags import flag_name
@@ -107,8 +107,7 @@ class Meter:
 
     def close(self, step: int) -> None:
         """End the interval after `step`, and begin the next. Every rank calls it, for the same steps."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        wait_for_current_stream(self._device)
         self._absorb_parts()
         sums = [*self._sums.tolist(), *self._part_seconds.values()]
         seconds = (time.perf_counter() - self._start_seconds) / dist.get_world_size()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from paceline import kvstore, telemetry
-from paceline.comm.executor import DeviceEvent
+from paceline.comm.streams import DeviceEvent
 from paceline.engine import guard, parallelize, synchronize
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.registry import engine_of
@@ -213,7 +213,7 @@ class StoreUpdater(Updater):
             parameter.register_post_accumulate_grad_hook(partial(self._gradient_is_ready, index))
 
     def backward(self, loss: Tensor, examples: int, *, last: bool) -> None:
-        self._safety.before_backward()
+        self._safety.before_backward(range(len(self._names)))
         self._settle()
         self._examples += examples
         self._sends_at_once = last and self._max_grad_norm is None
@@ -234,7 +234,7 @@ class StoreUpdater(Updater):
         safe = {index for index in chosen if len(self._safety.names_of(index)) == 1}
         for index, (name, parameter) in enumerate(self._parameters.items()):
             if index in safe:
-                guard.guard(parameter, partial(self._receive, name))
+                guard.guard([parameter], partial(self._receive, name))
             else:
                 self._receive(name)
         self._safety.begin_probes()
@@ -292,7 +292,7 @@ class StoreUpdater(Updater):
         assert handle is not None
         self._in_flight[name] = handle
 
-    def _receive(self, name: str) -> None:
+    def _receive(self, name: str, _weight: Tensor | None = None) -> None:
         with telemetry.waiting():
             self._in_flight.pop(name).wait()
         self._adopt(name)

@@ -1,0 +1,131 @@
+"""The tensors as buckets and slices, and the order in which those are sent."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from paceline.codecs import BLOCK
+from paceline.exchange.base import Context, Exchange
+from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.exchange.tied import TiedEmbeddings
+from paceline.plan import buckets
+from paceline.plan.order import Measurement, Phase, Plan, Tuner
+from paceline.runtime.collectives import checksum
+
+
+class SliceSend(NamedTuple):
+    bucket: int
+    piece: BucketSlice
+    channel: int = 0
+    phase: Phase = Phase.BOTH
+
+
+class Schedule(NamedTuple):
+    """Every rank must start the collectives of each list in its order."""
+
+    queues: Sequence[Sequence[SliceSend]]
+    """These go as soon as they are loaded."""
+    last_reduces: Sequence[SliceSend] = ()
+    """On NCCL all collectives share one stream. So these are held back until the buffers have gone ahead of them."""
+    last_gathers: Sequence[SliceSend] = ()
+    """And these until the norms have."""
+    early_buckets: Set[int] = frozenset()
+    """Those that are sure to be averaged before the bucket that is ready last."""
+
+
+class Timing(NamedTuple):
+    """How the link behaved in one reduction, and when each tensor was ready, from the reduction's start."""
+
+    channels: int
+    seconds_per_byte: float
+    ready_seconds: list[float]
+    tail_seconds: float = 0.0
+    """How long this rank's link went on after its last tensor was ready."""
+
+
+class Layout:
+    """Buckets are known by their number, which counts from the most urgent."""
+
+    def __init__(
+        self, context: Context, priorities: Sequence[int], exchanges: Sequence[Exchange[Any]], selection: list[Set[int]]
+    ) -> None:
+        self.priorities, self.selection, self.compression = priorities, selection, context.compression
+        self.names = context.names
+        exchange_of = {index: each for each, taken in zip(exchanges, selection, strict=True) for index in taken}
+        specs = self._pack(context, exchange_of)
+        self.buckets = [Bucket(spec, context.tensors) for spec in specs]
+        self.bucket_of = {index: number for number, bucket in enumerate(self.buckets) for index in bucket.members}
+        self.exchanges = [exchange_of[bucket.members[0]] for bucket in self.buckets]
+
+        # Each with its bucket's number. Whole buckets are in the order in which they become ready.
+        cuts = [cut for cut in buckets.cut(specs, context.topology.slice_bytes) if self.exchanges[cut.bucket].sliced]
+        self.slices = [(cut.bucket, self._slice(cut, position)) for position, cut in enumerate(cuts)]
+        self.whole_buckets = [
+            (number, BucketSlice(bucket, slice(None), str(bucket.members[0]), -number))
+            for number, bucket in reversed(list(enumerate(self.buckets)))
+            if not self.exchanges[number].sliced
+        ]
+        self.slice_counts = [0] * len(self.buckets)
+        for number, _ in (*self.slices, *self.whole_buckets):
+            self.slice_counts[number] += 1
+        self.compression.assign([piece for _, piece in self.slices])
+        for exchange in exchanges:
+            exchange.assign(
+                [piece for n, piece in (*self.slices, *self.whole_buckets) if self.exchanges[n] is exchange]
+            )
+
+        sent_bytes = [round(cut.size_bytes * self.exchanges[cut.bucket].sent_share) for cut in cuts]
+        self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
+        self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
+        self.tied = {number: each for number, each in enumerate(self.exchanges) if isinstance(each, TiedEmbeddings)}
+        self._on_one_stream = context.comm.uses_nccl
+        self._reduces_first = False
+        self._adopt(self._tuner.next_plan())
+        self.wire_seconds = 0.0  # of the last step that was timed
+
+    def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
+        """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""
+        if timing is not None:
+            self.wire_seconds = timing.seconds_per_byte * self.sliced_bytes
+            ready_seconds = [max(timing.ready_seconds[index] for index in bucket.members) for bucket in self.buckets]
+            by_slice = [ready_seconds[number] for number, _ in self.slices]
+            self._tuner.observe(Measurement(timing.channels, timing.seconds_per_byte, by_slice))
+        if timing is not None or self._tuner.is_trying or reduces_first != self._reduces_first:
+            self._reduces_first = reduces_first
+            self._adopt(self._tuner.next_plan(self._gather_share if reduces_first else 0.0))
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        sends = [SliceSend(*self.slices[send.slice], send.channel, send.phase) for send in plan.sends]
+        whole = [SliceSend(*numbered) for numbered in self.whole_buckets]
+        self.trigger_buckets: Set[int] = set(range(len(self.buckets)))
+        """Each look at the gradients costs a GPU's host much, so it looks only when one of these is ready."""
+        if self._on_one_stream and plan.triggers is not None:
+            self.trigger_buckets = {self.slices[n][0] for n in plan.triggers} | {send.bucket for send in whole}
+        self.schedule = self._merge(sends, whole) if self._on_one_stream else Schedule([whole, sends])
+
+    def _merge(self, sends: list[SliceSend], whole: list[SliceSend]) -> Schedule:
+        """Each whole bucket goes ahead of the first slice that is ready later than it is."""
+        for send in whole:
+            later = (at for at, (number, *_) in enumerate(sends) if number < send.bucket and number not in self.tied)
+            sends.insert(next(later, len(sends)), send)
+        ready_last = next((number for number in range(len(self.buckets)) if number not in self.tied), None)
+        held = next((at for at, send in enumerate(sends) if send.bucket == ready_last), len(sends))
+        reduced = max([held, *(at + 1 for at, send in enumerate(sends) if Phase.REDUCE in send.phase)])
+        early = {send.bucket for send in sends[:held]} - {send.bucket for send in sends[held:]} - self.tied.keys()
+        return Schedule([sends[:held]], sends[held:reduced], sends[reduced:], early)
+
+    def _pack(self, context: Context, exchange_of: Mapping[int, Exchange[Any]]) -> list[buckets.BucketSpec]:
+        specs = []
+        for index in sorted(exchange_of, key=lambda index: (-self.priorities[index], index)):
+            tensor, exchange = context.tensors[index], exchange_of[index]
+            # A tensor that is ready only at the very end would hold up the others in its bucket.
+            kind = (exchange, tensor.dtype, self.priorities[index] > 0) if exchange.shares_buckets else index
+            # A codec's block has one scale, which would not suit two tensors.
+            alignment_bytes = buckets.ALIGNMENT_BYTES if self.compression.codec is None else BLOCK * tensor.itemsize
+            specs.append(buckets.GradientSpec(index, tensor.nbytes, kind, alignment_bytes))
+        return buckets.pack(specs, context.topology.slice_bytes)
+
+    def _slice(self, cut: buckets.SliceSpec, position: int) -> BucketSlice:
+        bucket = self.buckets[cut.bucket]
+        key = f"{checksum((bucket.members, cut.start_bytes)):x}.{position}"
+        return BucketSlice(bucket, bucket.span(cut.start_bytes, cut.size_bytes), key, -position)

@@ -1,0 +1,99 @@
+"""What a step asks of a GPU's host, and what a worker holds, in counts that no machine's noise affects."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import paceline
+from paceline.comm import communicator
+from paceline.engine import guard
+from tests.engine.harness import Run
+from tests.engine.test_equivalence import train_convolutions
+from tests.support import light_host
+from tests.support.ranks import on_ranks
+
+# The most that each may be. "Operations" are torch's, beyond those of a lone worker.
+COUNTED = ("operations", "collectives", "events", "timed events", "stream waits", "host waits", "calls")
+BUDGETS = {
+    ("ResNet-50", "deferred"): (50, 27, 44, 1, 38, 0, 1950),
+    ("ResNet-50", "fast link"): (30, 27, 10, 1, 6, 0, 1100),
+    ("GPT-2 medium", "deferred"): (46, 34, 48, 1, 38, 0, 2250),
+    ("GPT-2 medium", "fast link"): (36, 34, 14, 1, 12, 0, 1450),
+}
+
+
+class CountingOperations(TorchDispatchMode):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
+        if not func.is_view and func.overloadpacket.__name__ != "is_set_to":  # Those launch nothing.
+            self.counts["collectives" if func.namespace == "c10d" else "operations"] += 1
+        with guard.bypassed():
+            return func(*args, **kwargs or {})
+
+
+def count_in_one_step(cuda, step):
+    """`calls` are those of paceline's own functions on the training thread."""
+    for _ in range(20):  # Then no step is timed or checked for a while.
+        step()
+    counts, source = Counter(), str(Path(paceline.__file__).parent)
+
+    def count_calls(frame, event, _argument):
+        is_function = not frame.f_code.co_name.startswith("<")  # Python 3.12 inlines comprehensions.
+        counts["calls"] += event == "call" and is_function and frame.f_code.co_filename.startswith(source)
+
+    cuda.calls.clear()
+    sys.setprofile(count_calls)
+    step()
+    sys.setprofile(None)
+    counts += cuda.calls
+    with CountingOperations(counts):
+        step()
+    return counts
+
+
+def count_for_each_model():
+    cuda, found = light_host.join_fake_job(), {}
+    for model, engine in BUDGETS:
+        alone, ours = (count_in_one_step(cuda, light_host.make_step(cuda, model, name)) for name in ("alone", engine))
+        found[model, engine] = tuple(ours[name] - alone[name] for name in COUNTED)
+    return found
+
+
+@pytest.mark.slow
+def test_a_step_stays_within_its_budget():
+    (found,) = on_ranks(1, count_for_each_model)
+    over = {
+        (*key, name): (count, budget)
+        for key in BUDGETS
+        for name, count, budget in zip(COUNTED, found[key], BUDGETS[key], strict=True)
+        if count > budget
+    }
+    assert over == {}
+
+
+def count_sockets_and_threads(ranks_per_host):
+    mock.patch.object(communicator, "identify_host", lambda: str(int(os.environ["RANK"]) // ranks_per_host)).start()
+    run = Run("paceline", {})
+    train_convolutions(run)
+    paceline.synchronize()
+    torch.distributed.barrier()
+    files = [str(path.readlink()) for path in list(Path("/proc/self/fd").iterdir()) if path.exists()]
+    counts = sum(name.startswith("socket:") for name in files), len(list(Path("/proc/self/task").iterdir()))
+    torch.distributed.barrier()
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks_per_host", [1, 2, 4])
+def test_each_of_eight_workers_holds_few_sockets_and_threads(ranks_per_host):
+    sockets, threads = map(max, zip(*on_ranks(8, count_sockets_and_threads, ranks_per_host), strict=True))
+    assert sockets <= 35 and threads <= 11
