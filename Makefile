@@ -3,7 +3,7 @@ BIN := .venv/bin
 TEST_PROCESSES ?= 3
 TORCH_VERSIONS ?= 2.9 2.11
 
-.PHONY: demo test test-cluster test-platforms test-torch-versions lint bench
+.PHONY: demo test test-cluster test-platforms test-torch-versions gpu-check lint bench
 
 demo: .venv/installed
 	$(BIN)/paceline demo
@@ -25,6 +25,10 @@ test-torch-versions: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
 	    .venv-torch-$$version/bin/python -c 'import torch; print("torch", torch.__version__)'; \
 	    .venv-torch-$$version/bin/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile tests/engine || status=1; \
 	done; exit $$status
+
+# A GPU's machine usually has its own torch, and may have no network, so this installs nothing.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check $(FLAGS)
 
 bench: .venv/installed
 	$(BIN)/paceline bench benchmarks/suites/quick.toml --out bench-runs/quick
