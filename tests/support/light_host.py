@@ -81,8 +81,9 @@ def _shrink(tensor):
 class _Echo(CollectiveGroup):
     """Between hosts that all say the same."""
 
-    def all_to_all(self, into, values):
-        into.copy_(values)
+    def start_all_gather(self, own):
+        finish = super().start_all_gather(own)
+        return lambda: finish().copy_(own)
 
 
 class _ForDDP(dist.ProcessGroup):
@@ -106,8 +107,8 @@ def join_fake_job():
     choose_slice_bytes, plan_next_step, measure = topology.choose_slice_bytes, Layout.plan_next_step, Reduction.measure
     cuda, world, hosts = FakeCuda().install(), dist.group.WORLD, tuple((rank,) for rank in range(WORLD_SIZE))
 
-    def shrunk_slice_bytes(hosts, nccl_model_bytes, **_):
-        return choose_slice_bytes(hosts, nccl_model_bytes=nccl_model_bytes * SHRINK) // SHRINK
+    def shrunk_slice_bytes(hosts, model_bytes, **job):
+        return choose_slice_bytes(hosts, model_bytes * SHRINK, **job) // SHRINK
 
     def plan_for_the_load(layout, timing, **options):
         if timing is not None:

@@ -113,12 +113,16 @@ class _TracedBackend:
             return method
 
         def collective(*args):
-            assert not args[-1].asyncOp, "NCCL would run this on a stream of its own"
+            assert not (self._is_nccl and args[-1].asyncOp), "NCCL would run this on a stream of its own"
             if self._tracer.is_on_own_stream():
                 written, read = (tree_leaves(args[position]) for position in _COLLECTIVES[name])
                 self._tracer.note_tensors(read, written, name, all_of_nccl=self._is_nccl)
             with _disable_current_modes():
-                method(*args).wait()
+                work = method(*args)
+                if not self._tracer.is_on_own_stream():
+                    return work
+                work.wait()
+            return None if self._is_nccl else work
 
         return collective
 

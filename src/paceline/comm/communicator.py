@@ -6,11 +6,13 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from paceline import _torch
 from paceline.comm import streams
@@ -76,9 +78,30 @@ class Channel:
 
         return self.executor.submit(run, name, after, self._kind)
 
-    def maximise(self, values: torch.Tensor) -> Work:
-        """Replace each of a few values by the greatest that any rank has."""
-        return self.submit(lambda group: torch.amax(group.all_gather(values), 0, out=values))
+
+class HostChannel(Channel):
+    """For small tensors in the host's memory. They leave at once, and the thread only waits for the answers.
+
+    So a message need not wait for the one before it to make its round trip.
+    """
+
+    group: Group
+
+    def gather(self, own: Tensor, use: Callable[[Tensor], object]) -> Work:
+        """`use` is given every rank's tensor, stacked."""
+        try:
+            finish = self.group.start_all_gather(own)
+        except RuntimeError as error:
+            finish = partial(_raise, error)
+        return self.submit(lambda _: use(finish()))
+
+    def maximise(self, values: Tensor) -> Work:
+        """Replace each value by the greatest that any rank has."""
+        return self.gather(values, lambda everyone: torch.amax(everyone, 0, out=values))
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class Communicator:
@@ -129,13 +152,12 @@ class Communicator:
             return self.open_channel(kind)
         return Channel(kind, self.control.executor, self._open_message_group(self.everyone, "light"), self.watchdog)
 
-    def open_host_channel(self, kind: str) -> Channel:
-        """For small tensors in the host's memory."""
+    def open_host_channel(self, kind: str) -> HostChannel:
         # Messages are sent from Python, one for each peer, for which a GPU's host has no time to spare.
         group = (
             self._open_gloo_group(self.everyone) if self.on_gpu else self._open_message_group(self.everyone, "light")
         )
-        return Channel(kind, self._add_executor(kind, None, threaded=True), group, self.watchdog)
+        return HostChannel(kind, self._add_executor(kind, None, threaded=True), group, self.watchdog)
 
     def open_nccl_channel(self, kind: str, partition: Partition) -> Channel:
         self._nccl_executor = self._nccl_executor or self._add_executor(kind, self.device, threaded=False)

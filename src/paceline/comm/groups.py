@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,8 +60,7 @@ class CollectiveGroup(Group):
         """Each tensor goes straight to each peer, since a ring would queue at every busy link."""
         copies = own.expand(self.size, *own.shape).contiguous()
         everyone = torch.empty_like(copies)
-        self.all_to_all(everyone, copies)
-        return lambda: everyone
+        return partial(_once_arrived, everyone, [self._backend.alltoall_base(everyone, copies, [], [])])
 
     def all_to_all(self, into: Tensor, values: Tensor, sizes_in: Sequence[int] = (), sizes: Sequence[int] = ()) -> None:
         """Without sizes, the parts are equal."""
@@ -144,13 +144,7 @@ class MessageGroup(Group):
     def start_all_gather(self, own: Tensor) -> Callable[[], Tensor]:
         own = own.contiguous()
         everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
-        messages = self._start_exchange(everyone.unbind(), [own] * self.size)
-
-        def finish() -> Tensor:
-            _wait_for(messages)
-            return everyone
-
-        return finish
+        return partial(_once_arrived, everyone, self._start_exchange(everyone.unbind(), [own] * self.size))
 
     def _start_exchange(self, arriving: Sequence[Tensor], leaving: Sequence[Tensor]) -> list[Any]:
         """Each has a tensor for each rank."""
@@ -169,6 +163,11 @@ def _wait_for(messages: list[Any]) -> None:
     """Gloo lets a message be waited for only once."""
     while messages:
         messages.pop(0).wait()
+
+
+def _once_arrived(result: Tensor, messages: list[Any]) -> Tensor:
+    _wait_for(messages)
+    return result
 
 
 def _finish(work: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import _torch
-from paceline.comm.communicator import Channel, Communicator
+from paceline.comm.communicator import Channel, Communicator, HostChannel
 from paceline.comm.executor import Work
 from paceline.engine import aliases, guard
 from paceline.engine.consistency import summarise
@@ -39,7 +39,7 @@ class Buffers:
         self._work: Work | None = None
         self._awaiting: list[Tensor] = []
         self._sent_ahead: list[Tensor] = []
-        self._asking_rank_0: Channel | None = None
+        self._asking_rank_0: HostChannel | None = None
         self._next_forward = NextForward(self._measure_writes)
         self._forward_is_due = False
         self._written: dict[str, Tensor] = {}

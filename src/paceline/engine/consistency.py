@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from paceline.comm.communicator import Channel
+from paceline.comm.communicator import HostChannel
 from paceline.comm.executor import Work
 from paceline.engine import guard
 from paceline.errors import InputError, PacelineError
@@ -55,7 +55,9 @@ def _direction(device: torch.device) -> Tensor:
 class ConsistencyCheck:
     """A check spans three backwards, so that none waits for it: the digest is taken, then sent, then compared."""
 
-    def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], channel: Channel, world_size: int) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], names: Sequence[str], channel: HostChannel, world_size: int
+    ) -> None:
         self._parameters, self._names, self._channel = parameters, names, channel
         self._every = steps_between_checks() if world_size > 1 else 0
         self._backwards = 0

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.comm.communicator import Channel
-from paceline.comm.groups import Group
+from paceline.comm.communicator import HostChannel
 from paceline.comm.watchdog import name_ranks
 from paceline.engine.hooks import CallSite
 from paceline.errors import PacelineError
@@ -58,7 +57,7 @@ class StepMetadata:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: HostChannel,
         *,
         invariants: Invariants,
         buffer_writes: BufferWrites,
@@ -107,10 +106,10 @@ class StepVote:
     tell until that rank runs another instead of calling `step()`. So no weight is updated before `work` has succeeded.
     """
 
-    def __init__(self, channel: Channel, *, steps: bool, norm_orders: Set[float], call_site: CallSite) -> None:
-        self._own = torch.tensor([steps, *(order in norm_orders for order in ORDERS)], device="cpu")
-        self._call_site = call_site
-        self.work = channel.submit(self._count)
+    def __init__(self, channel: HostChannel, *, steps: bool, norm_orders: Set[float], call_site: CallSite) -> None:
+        self._steps, self._call_site = steps, call_site
+        own = torch.tensor([steps, *(order in norm_orders for order in ORDERS)], device="cpu")
+        self.work = channel.gather(own, self._count)
 
     def wait(self) -> tuple[bool, list[float]]:
         """Whether the ranks called `step()`, and the norms that any of them asked for."""
@@ -118,12 +117,12 @@ class StepVote:
         steps, *asked = map(any, zip(*self._everyone, strict=True))
         return steps, [order for order, is_asked in zip(ORDERS, asked, strict=True) if is_asked]
 
-    def _count(self, group: Group) -> None:
-        self._everyone = group.all_gather(self._own).tolist()
+    def _count(self, everyone: torch.Tensor) -> None:
+        self._everyone = everyone.tolist()
         steps = [stepped for stepped, *_ in self._everyone]
         if any(steps) and not all(steps):
             ranks = name_ranks(rank for rank, stepped in enumerate(steps) if not stepped)
-            site = None if steps[group.rank] else self._call_site
+            site = None if self._steps else self._call_site
             where = f" (here at line {site[1]} of {site[0]})" if site else ""
             raise PacelineError(
                 f"{ranks} ran a backward{where} and then another, where the other ranks called step(). "

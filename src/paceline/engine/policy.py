@@ -16,7 +16,7 @@ from paceline.engine.step import Step
 
 # What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. For a GPU's host, that
 # is the difference between two rows of `benchmarks/host_cost.py`.
-_DEFERRAL_SECONDS = {"cpu": 200e-6, "cuda": 15e-6}
+_DEFERRAL_SECONDS = {"cpu": 40e-6, "cuda": 15e-6}
 _PATIENCE = 4
 
 

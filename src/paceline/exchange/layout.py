@@ -82,6 +82,10 @@ class Layout:
         self._adopt(self._tuner.next_plan())
         self.wire_seconds = 0.0  # of the last step that was timed
 
+    @property
+    def is_trying(self) -> bool:
+        return self._tuner.is_trying
+
     def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
         """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""
         if timing is not None:
@@ -89,7 +93,7 @@ class Layout:
             ready_seconds = [max(timing.ready_seconds[index] for index in bucket.members) for bucket in self.buckets]
             by_slice = [ready_seconds[number] for number, _ in self.slices]
             self._tuner.observe(Measurement(timing.channels, timing.seconds_per_byte, by_slice))
-        if timing is not None or self._tuner.is_trying or reduces_first != self._reduces_first:
+        if timing is not None or self.is_trying or reduces_first != self._reduces_first:
             self._reduces_first = reduces_first
             self._adopt(self._tuner.next_plan(self._gather_share if reduces_first else 0.0))
 
@@ -98,8 +102,9 @@ class Layout:
         sends = [SliceSend(*self.slices[send.slice], send.channel, send.phase) for send in plan.sends]
         whole = [SliceSend(*numbered) for numbered in self.whole_buckets]
         self.trigger_buckets: Set[int] = set(range(len(self.buckets)))
-        """Each look at the gradients costs a GPU's host much, so it looks only when one of these is ready."""
-        if self._on_one_stream and plan.triggers is not None:
+        """Each look at the gradients costs time, so in a step that is not timed the engine looks only when one of these
+        is ready."""
+        if plan.triggers is not None:
             self.trigger_buckets = {self.slices[n][0] for n in plan.triggers} | {send.bucket for send in whole}
         self.schedule = self._merge(sends, whole) if self._on_one_stream else Schedule([whole, sends])
 

@@ -28,8 +28,8 @@ from paceline.exchange.tied import Rest
 from paceline.plan.order import Phase, busy_seconds
 
 _UNMEASURED_STEPS = 4  # how far a host may run ahead of its GPU and still learn from it
-# Timing costs a GPU's host much, so on NCCL only a layout's first steps are timed, and then one in so many.
-_FIRST_TIMED_STEPS, _STEPS_BETWEEN_TIMED = 8, 16
+# Timing and planning cost about a millisecond, so of short steps only some are timed, except for a layout's first.
+_FIRST_TIMED_STEPS, _MOST_STEPS_UNTIMED, _SECONDS_BETWEEN_TIMED = 8, 15, 1.0
 
 
 class Reduction:
@@ -206,7 +206,7 @@ class Reducer:
         self.layout: Layout | None = None
         self.active: Set[int] = frozenset(range(len(selector.context.tensors)))
         self._comm = selector.context.comm
-        self._steps_in_layout = 0
+        self._steps_in_layout = self._steps_untimed = self._steps_to_skip = 0
         self._timing: Timing | None = None
         self._own_tail_seconds = 0.0
         self._unmeasured: deque[Callable[[], Timing | None]] = deque(maxlen=_UNMEASURED_STEPS)
@@ -230,8 +230,10 @@ class Reducer:
             self.layout = Layout(context, priorities, self.selector.exchanges, selection)
         context.compression.begin_step(loss_scale)
         norms = SharedNorms(norm_orders, len(context.tensors), context.comm.device) if norm_orders else None
-        steps, self._steps_in_layout = self._steps_in_layout, self._steps_in_layout + 1
-        is_timed = not self._comm.uses_nccl or steps < _FIRST_TIMED_STEPS or steps % _STEPS_BETWEEN_TIMED == 0
+        self._steps_in_layout += 1
+        is_due = self._steps_untimed >= self._steps_to_skip
+        is_timed = is_due or self._steps_in_layout <= _FIRST_TIMED_STEPS or self.layout.is_trying
+        self._steps_untimed = 0 if is_timed else self._steps_untimed + 1
         self._comm.time_tasks(is_timed)
         # The plan knows the link, but only this rank's own measurement shows that another rank's GPU is always late.
         tail_seconds = max(self.layout.plan.tail_seconds, self._own_tail_seconds if self._comm.uses_nccl else 0.0)
@@ -270,6 +272,8 @@ class Reducer:
         """That of the latest reduction which has ended, until a plan has used it. Never waits."""
         while self._unmeasured and (measured := self._unmeasured[0]()):
             self._timing, self._own_tail_seconds = measured, measured.tail_seconds
+            step_seconds = 1.5 * max(measured.ready_seconds) + max(measured.tail_seconds, 1e-6)
+            self._steps_to_skip = min(int(_SECONDS_BETWEEN_TIMED / step_seconds), _MOST_STEPS_UNTIMED)
             self._unmeasured.popleft()
         return self._timing
 

@@ -28,10 +28,9 @@ class Topology:
         self.is_leader = comm.rank in leaders
         self.links = Links(comm.world_size, link_load(len(leaders), comm.servers))
         self.gather_share = gather_share(len(leaders), comm.servers)
+        senders = len(comm.hosts if comm.uses_nccl else leaders)
         self.slice_bytes = choose_slice_bytes(
-            len(comm.hosts if comm.uses_nccl else leaders),
-            through_cpu_servers=bool(comm.servers) and not comm.on_gpu,
-            nccl_model_bytes=model_bytes if comm.uses_nccl else None,
+            senders, model_bytes, servers=comm.servers, on_gpu=comm.on_gpu, on_nccl=comm.uses_nccl
         )
         self.channel_choices = _choose_channel_counts(comm)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ALIGNMENT_BYTES = 64
 
-_SLICES_ON_NCCL = 16
+_SLICES_IN_A_MODEL = 16
 
 
 class GradientSpec(NamedTuple):
@@ -36,16 +36,20 @@ class SliceSpec(NamedTuple):
     size_bytes: int
 
 
-def choose_slice_bytes(hosts: int, *, through_cpu_servers: bool = False, nccl_model_bytes: int | None = None) -> int:
+def choose_slice_bytes(
+    hosts: int, model_bytes: int, *, servers: int = 0, on_gpu: bool = False, on_nccl: bool = False
+) -> int:
     """An urgent slice waits for the one on the wire, but every slice costs processor time."""
-    if nccl_model_bytes is not None:
+    share_bytes = _aligned(model_bytes // _SLICES_IN_A_MODEL, ALIGNMENT_BYTES)
+    if on_nccl:
         # A GPU's host has to queue all slices in one short step, so a larger model gets larger slices, and no more.
-        return max((32 if hosts == 1 else 12) * 2**20, _aligned(nccl_model_bytes // _SLICES_ON_NCCL, ALIGNMENT_BYTES))
-    if through_cpu_servers:
-        # A slice goes all the way up before any of it comes down, so only several small ones fill both directions.
-        return 2**20
+        return max((32 if hosts == 1 else 12) * 2**20, share_bytes)
     # A pair of hosts sends each byte only once.
-    return (4 if hosts <= 2 else 2) * 2**20
+    usual_bytes = (4 if hosts <= 2 else 2) * 2**20
+    if servers:
+        # A slice goes all the way up before any of it comes down, so only several small ones fill both directions.
+        return usual_bytes if on_gpu else 2**20
+    return min(usual_bytes, max(usual_bytes // 8, share_bytes))
 
 
 def pack(forward_order: Iterable[GradientSpec], slice_bytes: int) -> list[BucketSpec]:

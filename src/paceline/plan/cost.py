@@ -45,9 +45,8 @@ class Cluster(NamedTuple):
     """Each on a host of its own."""
     latency_seconds: float = 0.0
 
-    @property
-    def slice_bytes(self) -> int:
-        return choose_slice_bytes(self.hosts, through_cpu_servers=bool(self.servers))
+    def slice_bytes(self, workload: Workload) -> int:
+        return choose_slice_bytes(self.hosts, workload.gradient_bytes, servers=self.servers)
 
 
 class Machine(NamedTuple):
@@ -74,7 +73,7 @@ class Remedy(NamedTuple):
 def paceline_seconds(workload: Workload, cluster: Cluster, compression: str = "none") -> float:
     """A step's time. The wire hides behind all of the arithmetic, but for the slice that forward needs first."""
     wire_seconds = _wire_seconds(workload, cluster, compression)
-    slice_seconds = wire_seconds * min(cluster.slice_bytes / workload.gradient_bytes, 1)
+    slice_seconds = wire_seconds * min(cluster.slice_bytes(workload) / workload.gradient_bytes, 1)
     # A server answers only once it has a whole slice, so the way back adds a slice's time.
     seconds = max(workload.step_seconds + slice_seconds, wire_seconds) + slice_seconds * bool(cluster.servers)
     return workload.accumulating_seconds + seconds
@@ -149,7 +148,9 @@ def _wire_seconds(workload: Workload, cluster: Cluster, compression: str) -> flo
     sent_bytes = link_load(cluster.hosts, cluster.servers) * _compressed_bytes(workload, compression)
     # A ring passes a slice from host to host, twice round. Owners and servers take it there and back.
     is_ring = compression == "none" and cluster.servers < cluster.hosts
-    hops = (2 * (cluster.hosts - 1) if is_ring else 2) * math.ceil(workload.gradient_bytes / cluster.slice_bytes)
+    hops = (2 * (cluster.hosts - 1) if is_ring else 2) * math.ceil(
+        workload.gradient_bytes / cluster.slice_bytes(workload)
+    )
     return _carrying_seconds(cluster, sent_bytes, hops, _CHANNELS) if sent_bytes else 0.0
 
 

@@ -16,7 +16,7 @@ _MOVES = {1: (), 2: (0.85,), 4: (0.6, 0.85, 0.97)}
 _WORTHWHILE_GAIN = 1.04
 # A link whose speed has changed by this factor may want another number of channels.
 _CHANGED_LINK = 1.5
-_LEAST_QUIET_SECONDS = 0.05  # In a shorter step, `step()` may not defer updates, and then waits for every slice.
+_LEAST_QUIET_SECONDS = 0.005  # For less, `step()` may not defer updates, and then waits for every slice.
 _AMPLE_TIME = 3  # as a multiple of what the link needs
 _REMEMBERED_STEPS = 3
 # A link that was idle at times seems faster than it is, by what its buffers and its rate limiter's burst took in.
@@ -141,11 +141,8 @@ class Tuner:
         self._trials: dict[int, float] = {}
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED_STEPS)
         self._seconds_per_byte = 0.0
-
-    @property
-    def is_trying(self) -> bool:
-        """Whether `next_plan` may give another plan without another measurement."""
-        return len(self._channel_choices) > 1 or bool(self._untried)
+        self.is_trying = True
+        """Whether the last plan was a trial. It needs a measurement, and another plan may follow even without one."""
 
     def observe(self, measurement: Measurement) -> None:
         self._recent.append(measurement)
@@ -162,7 +159,8 @@ class Tuner:
 
     def next_plan(self, gather_share: float = 0.0) -> Plan:
         # A trial holds no slice back, so that the link is as full as backward can make it.
-        if self._untried or not self._recent:
+        self.is_trying = bool(self._untried) or not self._recent
+        if self.is_trying:
             channels = self._untried.popleft() if self._untried else self._best_channels()
             return backward_order(len(self._sizes_bytes), channels, gathers_last=gather_share > 0)
         ready_seconds = [median(times) for times in zip(*(r.ready_seconds for r in self._recent), strict=True)]
