@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paceline import _torch
 from paceline._torch.patches import Patches
 from paceline.comm.communicator import Communicator
 from paceline.engine.averaging import MovingAverages
@@ -117,8 +118,6 @@ class Engine(abc.ABC):
         collectives.require_same(described, fix, group=members.group, device=device)
         buffers = members.named_buffers().values() if self.owns_buffers else ()
         collectives.broadcast([*new_parameters, *buffers], members.group)
-        if device.type == "cpu":
-            process.keep_freed_memory()
         comm = Communicator(device, members.group)
         if comm.on_gpu and os.getenv("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             self.warnings.warn_once(
@@ -132,6 +131,8 @@ class Engine(abc.ABC):
         self.updater = Updater(self.sync, comm.open_executor("update"), self.warnings, options, self._find_optimizer)
         self.verifier = Verifier(self.sync)
         self.sync.listeners += [self.updater, self.verifier]
+        if device.type == "cpu":
+            self.sync.listeners.append(AllocatorTuning())
         if recorder := wanted_recorder(device):
             self.sync.listeners.append(RecordingListener(recorder, self.model, members.names))
         weakref.finalize(self.sync, comm.close).atexit = False
@@ -151,6 +152,18 @@ class Engine(abc.ABC):
     def _should_average(self) -> bool:
         synchronising, self._left_to_ddp = self._is_synchronising(), False
         return synchronising and not self.changes.takes_over_backward()
+
+
+class AllocatorTuning(Listener):
+    """Waits for the first backward, to leave a compiled model alone: its heap would grow by a tenth, for no gain."""
+
+    def __init__(self) -> None:
+        self._is_due = True
+
+    def before_backward(self, previous: Step) -> None:
+        if self._is_due and not _torch.has_compiled():
+            process.keep_freed_memory()
+        self._is_due = False
 
 
 class RecordingListener(Listener):

@@ -31,7 +31,7 @@ from paceline.runtime import process
 
 AnyEngine = TypeVar("AnyEngine", bound=Engine)
 
-_GRAPHS_IN_A_MODEL = 32
+_GRAPHS_IN_A_MODEL = 12
 _LEAST_GRAPH_BYTES, _MOST_GRAPH_BYTES = 2**20, 25 * 2**20
 
 # By number, since ranks must go through them in one order.
