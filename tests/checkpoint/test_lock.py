@@ -79,6 +79,7 @@ def resume_with_a_short_timeout(root):
     return resume(root, "a")
 
 
+@pytest.mark.slow
 def test_the_lock_of_another_host_counts_only_while_that_host_sends_heartbeats(tmp_path):
     with first_job(tmp_path / "a", host="elsewhere") as job:
         on_ranks(1, intrude, tmp_path, "a", f"{job.pid} on elsewhere")

@@ -60,6 +60,7 @@ def share_to_a_full_disk(folder):
     return share_own_path(folder)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_on_every_rank(tmp_path):
     (tmp_path / "0").write_bytes(bytes(10_000))
     assert all("TMPDIR" in failure.message for failure in outcomes_on_ranks(3, share_to_a_full_disk, tmp_path))

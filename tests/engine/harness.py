@@ -151,6 +151,7 @@ def planning_for(slowdown):
     """A context in which the plan takes each slice to need `slowdown` seconds, and one to be ready each second."""
 
     def next_plan(tuner, gather_share=0.0):
+        tuner.is_trying = False
         count, channels = len(tuner._sizes_bytes), tuner._channel_choices
         return order.plan_sends(range(count, 0, -1), [slowdown] * count, channels[0], max(channels), gather_share)
 

@@ -24,7 +24,20 @@ from tests.support.ranks import on_ranks
 
 on_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
+
+def train_for_long(run):
+    """Most of its steps are not timed, and reuse the updates of the step before."""
+    model, optimizer, net = run.start(nn.Sequential(*make_layers(6), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)))
+    for step in range(28):
+        optimizer.zero_grad()
+        run.backward(net, batch=run.batch(16, WIDTH))
+        if step > 18:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
 LOOPS = {
+    "many steps": ((train_for_long,), {}),
     "convolutions": ((train_convolutions,), {}),
     "in backward": ((train_convolutions,), {"update_in_backward": True}),
     "fused adam": ((use_stock_optimizer, "AdamW", {"fused": True}), {}),

@@ -102,6 +102,7 @@ def pause_on_one_rank(run):
             time.sleep(5)  # a long evaluation: past the time in which uneven steps are reported
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_no_error():
     check(pause_on_one_rank)
 

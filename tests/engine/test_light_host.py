@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import paceline
+from paceline import _torch
 from paceline.comm import communicator
 from paceline.engine import guard
 from tests.engine.harness import Run
@@ -61,6 +62,7 @@ def count_in_one_step(cuda, step):
 
 
 def count_for_each_model():
+    mock.patch.object(_torch, "backend_of", lambda group, _: group).start()  # so that the dispatcher sees collectives
     cuda, found = light_host.join_fake_job(), {}
     for model, engine in BUDGETS:
         alone, ours = (count_in_one_step(cuda, light_host.make_step(cuda, model, name)) for name in ("alone", engine))

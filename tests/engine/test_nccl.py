@@ -15,7 +15,8 @@ from paceline.comm.groups import NcclGroup
 from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from paceline.exchange.layout import Layout
-from tests.engine.harness import STEPS, WIDTH, Run, check, pair_the_ranks, plan_for_a_slow_link, train
+from paceline.exchange.reducer import Reduction
+from tests.engine.harness import STEPS, WIDTH, Run, check, make_sgd, pair_the_ranks, plan_for_a_slow_link, train
 from tests.engine.test_compression import give_each_rank_a_host
 from tests.engine.test_cuda import start_collectives_as_on_nccl
 from tests.engine.test_ddp import use_buffers
@@ -70,6 +71,43 @@ def test_buffers_go_once_and_ahead_of_the_slices_that_overlap_forward(engine):
 @pytest.mark.parametrize("how", ["plainly", "accumulate", "written on rank 0"])
 def test_the_wrappers_buffers_are_ddps(how):
     check(use_buffers, how, prepare=on_a_slow_link, engine="wrapper", held=False, overlaps=None, note=...)
+
+
+def synchronize_on_rank_1(run):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+    net, optimizer = run.wrap(model), make_sgd(model)
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+        if run.rank == 1:
+            paceline.synchronize()
+            run.see(*model.buffers())
+
+
+def test_a_rank_that_alone_synchronizes_still_gets_rank_0s_buffers():
+    check(synchronize_on_rank_1, prepare=on_a_slow_link, engine="wrapper", held=False, overlaps=None, note=...)
+
+
+def list_timed_steps():
+    """By their own timings, one rank would skip several steps and the other none."""
+    start_collectives_as_on_nccl()
+    run, measure, timed = Run("paceline", {}), Reduction.measure, []
+
+    def measure_by_rank(*arguments):
+        timing = measure(*arguments)
+        return timing and timing._replace(ready_seconds=[0.01 + 0.2 * run.rank] * len(timing.ready_seconds))
+
+    mock.patch.object(Reduction, "measure", measure_by_rank).start()
+    model, optimizer, net = run.start()
+    for _ in range(20):
+        streams.cuda_for(run.device).catch_up()
+        run.step(net, optimizer)
+        timed.append(engine_of(model).sync._reducer._steps_untimed == 0)
+    return timed
+
+
+def test_all_ranks_time_the_same_steps():
+    first, second = on_ranks(2, list_timed_steps)
+    assert first == second and 8 < sum(first) < 15
 
 
 def test_ranks_that_run_different_layers_keep_one_order():

@@ -85,6 +85,7 @@ def test_a_message_that_every_worker_ends_with_is_read_once(user):
     "ending",
     ["raise error", "raise KeyError from error", "process.fail_exit(error)", "cli._fail(error)"],
 )
+@pytest.mark.slow
 def test_a_lost_peer_is_known_by_its_class_whatever_the_message_says(user, ending):
     script = f"""
 import os, sys, time
@@ -127,6 +128,7 @@ def test_a_connection_error_with_no_other_cause_is_reported_itself(user):
     assert result.stderr.count("OSError: Connection reset by peer") == 1
 
 
+@pytest.mark.slow
 def test_a_hang_brings_a_warning_and_then_the_end_with_the_rank_its_step_and_its_stack(user):
     user.shorten("supervisor", "STALL_WARNING_SECONDS", 2)
     result = user.run("launch", "-n", 3, "--stall-timeout", 4, *lockstep(rank=1, step=3, fault="hang_here()"))
@@ -206,6 +208,7 @@ def test_an_agent_that_left_while_the_launcher_was_suspended_is_not_blamed(user)
     assert "stopped the job, since the launcher was suspended for" in finish(launcher, 20).stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_ignores_sigterm_is_killed(user):
     fault = "signal.signal(signal.SIGTERM, signal.SIG_IGN); hang_here()"
     launcher = user.start("launch", "-n", 1, *lockstep(rank=0, step=3, fault=fault))

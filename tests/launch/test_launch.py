@@ -91,6 +91,7 @@ for done in itertools.count():
     assert b"/10000  1,234 samples/s  0:" in seen
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_and_a_stalled_terminal_do_not_hold_the_job_up(user):
     launcher = user.start("launch", "-n", 1, "sh", "-c", f"yes {'x' * 999} | head -n 100000")
     wait_until(lambda: "done" in user.run("jobs").stdout, 90)

@@ -208,6 +208,7 @@ def run_recipe(rank, flags, failing_step=None):
     return runs.paceline(f"{RECIPE} {flags}", at_step=fail)
 
 
+@pytest.mark.slow
 def test_a_recipe_reports_every_rank_from_private_disks_after_a_crash_and_a_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_records(Path("train.rec"), draw_shapes(24, seed=0))

@@ -266,7 +266,9 @@ LAYER_VERSIONS = "_metadata"
 """The attribute of a module's state dict that holds the version of each layer."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_buffers")
-own_modules: Callable[[nn.Module], Mapping[str, nn.Module | None]] = operator.attrgetter("_modules")
+own_parameters_and_modules: Callable[[nn.Module], tuple[Mapping[str, Any], ...]] = operator.attrgetter(
+    "_parameters", "_modules"
+)
 
 
 def runs_module(frame: FrameType) -> bool:
@@ -346,10 +348,15 @@ def all_gather(group: Any, whole: Tensor, own: Tensor) -> Any:
     return group._allgather_base(whole, own, blocking_options("Allgather"))
 
 
+def backend_of(group: Any, device: torch.device) -> Any:
+    """The group's own methods reach it through the dispatcher, which costs the host time in every call."""
+    return group._get_backend(device)
+
+
 def timeout_of(group: Any, device: torch.device) -> timedelta:
     """That of the group's collectives on the device. None stands for the default group."""
     group = group or dist.group.WORLD
-    options = getattr(group._get_backend(device), "options", None)  # MPI has none.
+    options = getattr(backend_of(group, device), "options", None)  # MPI has none.
     timeout: timedelta = default_store().timeout if options is None else options._timeout
     return timeout
 

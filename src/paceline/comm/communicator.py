@@ -209,7 +209,8 @@ class Communicator:
         if partition not in self._nccl_groups:
             groups = {ranks: dist.new_group(list(ranks), backend="nccl", timeout=self._timeout) for ranks in partition}
             self._nccl_groups[partition] = groups.get(self._own_part(partition) or ())
-        return None if (backend := self._nccl_groups[partition]) is None else NcclGroup(backend)
+        group = self._nccl_groups[partition]
+        return None if group is None else NcclGroup(_torch.backend_of(group, self.device))
 
     def _open_gloo_group(self, partition: Partition) -> CollectiveGroup | None:
         number, ranks = next(self._group_numbers), self._own_part(partition)

@@ -91,7 +91,8 @@ class GradientSync:
         self._selector = ExchangeSelector(comm, self.parameters, self.names, modules, options, warnings)
         self._reducer = Reducer(self._selector)
         self.has_tied_embeddings = bool(self._selector.tied.wanted)
-        self._shares_nccl = comm.uses_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        starts_nccl = comm.uses_nccl or self._selector.context.topology.within_host is not None
+        self._shares_nccl = starts_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
 
         # What earlier steps have shown.
         self._optimizer_steps = 0

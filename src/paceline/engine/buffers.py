@@ -135,12 +135,11 @@ class Buffers:
     def _adopt(self) -> None:
         if not (buffers := self._awaiting):
             return
-        work = self._work if self._comm.rank else None
-        if work is not None:
-            work.wait()
+        if self._comm.rank and self._work is not None:
+            self._work.wait()
         self._awaiting = []
         guard.lift(buffers)
-        if work is not None:
+        if self._comm.rank:
             # Unseen by autograd, so that a graph which saved a buffer can still run backward again.
             with torch.inference_mode(), _torch.without_version_counting():
                 self._copy(buffers, self._staged)

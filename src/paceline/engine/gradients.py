@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
-from itertools import compress
 from operator import attrgetter, is_
 
 import torch
@@ -132,10 +131,12 @@ class PendingGradients:
 
     def _leave_kept_gradients_alone(self) -> None:
         """If the user has kept an earlier step's gradient, it must not change, so its bucket moves to new memory."""
-        for bucket in self.layout.buckets:
-            aliased = compress(bucket.members, bucket.count_aliases())
-            if not all(bucket.views[index].holds(self._parameters[index].grad) for index in aliased):
+        moved: set[int] = set()
+        for index in self.layout.find_aliased(expected=0):
+            bucket = self.layout.buckets[self.layout.bucket_of[index]]
+            if index not in moved and not bucket.views[index].holds(self._parameters[index].grad):
                 bucket.allocate()
+                moved.update(bucket.members)
 
     def _load(self, number: int) -> None:
         self._free_local()
@@ -158,10 +159,7 @@ class PendingGradients:
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
         local, self._local = self._local, {}
-        aliased = set(local)
-        for bucket in self.layout.buckets:
-            if max(counts := bucket.count_aliases()) > 1:
-                aliased.update(i for i, n in zip(bucket.members, counts, strict=True) if n > 1 and i in self.guarded)
+        aliased = {*local, *filter(self.guarded.__contains__, self.layout.find_aliased(expected=1))}
         for index in aliased:
             gradient = guard.touch(self.guarded.pop(index))
             if index in local:

@@ -133,8 +133,7 @@ class Members:
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
     def _list_contents(self) -> list[object]:
-        modules = self.modules.values()
-        contents = [*_values_of(map(_torch.own_parameters, modules)), *_values_of(map(_torch.own_modules, modules))]
+        contents = list(_values_of(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values()))))
         for group in self.optimizer.param_groups if self.optimizer else ():
             contents += group["params"]
         return contents

@@ -43,7 +43,7 @@ class Bucket:
         self.flat = torch.zeros(spec.size_bytes // dtype.itemsize, dtype=dtype, device=self._device)
         self.views = {i: BucketView(self.flat, offset, self._likes[i]) for i, offset in spec.offsets_bytes.items()}
         self._values = [view.values for view in self.views.values()]
-        self._storages = [values.untyped_storage() for values in self._values]
+        self.storages = [values.untyped_storage() for values in self._values]
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
         self._parts: dict[tuple[int | None, int | None], Tensor] = {}
         edges = pairwise([*spec.offsets_bytes.values(), spec.size_bytes])
@@ -65,10 +65,6 @@ class Bucket:
                 values.zero_()
             else:
                 torch.mul(tensor, factor, out=values)
-
-    def count_aliases(self) -> list[int]:
-        """For each member, how many other tensors use the memory of its view."""
-        return [users - 1 for users in _torch.count_tensors_using_each(self._storages)]
 
     def zero_gaps(self) -> None:
         """Clear the padding between the views."""

@@ -1,8 +1,10 @@
 """The tensors as buckets and slices, and the order in which those are sent."""
 
 from collections.abc import Mapping, Sequence, Set
+from itertools import chain
 from typing import Any, NamedTuple
 
+from paceline import _torch
 from paceline.codecs import BLOCK
 from paceline.exchange.base import Context, Exchange
 from paceline.exchange.buckets import Bucket, BucketSlice
@@ -85,6 +87,12 @@ class Layout:
     @property
     def is_trying(self) -> bool:
         return self._tuner.is_trying
+
+    def find_aliased(self, expected: int) -> list[int]:
+        """The tensors whose view of their bucket has more than that many aliases."""
+        storages = chain.from_iterable(bucket.storages for bucket in self.buckets)
+        users = _torch.count_tensors_using_each(storages)
+        return [index for index, count in zip(self.bucket_of, users, strict=True) if count > 1 + expected]
 
     def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
         """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""

@@ -246,10 +246,15 @@ class Reducer:
 
     def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
         """See `Layout.plan_next_step`. `timing` is merged from all ranks' `latest_timing`, if each had one."""
+        assert self.layout is not None
+        self.layout.plan_next_step(timing, reduces_first=reduces_first)
         if timing is not None:
-            self._timing = None
-        if self.layout is not None:
-            self.layout.plan_next_step(timing, reduces_first=reduces_first)
+            # All ranks must time the same steps, or they would send at different points among the script's collectives.
+            step_seconds = max(1.5 * max(timing.ready_seconds), self.layout.wire_seconds, 1e-6)
+            self._timing, self._steps_to_skip = (
+                None,
+                min(int(_SECONDS_BETWEEN_TIMED / step_seconds), _MOST_STEPS_UNTIMED),
+            )
 
     def begin_capture(self, reduction: Reduction | None) -> None:
         """The tensors are about to be computed. Pass the reduction only if nobody reads their local values."""
@@ -272,8 +277,6 @@ class Reducer:
         """That of the latest reduction which has ended, until a plan has used it. Never waits."""
         while self._unmeasured and (measured := self._unmeasured[0]()):
             self._timing, self._own_tail_seconds = measured, measured.tail_seconds
-            step_seconds = 1.5 * max(measured.ready_seconds) + max(measured.tail_seconds, 1e-6)
-            self._steps_to_skip = min(int(_SECONDS_BETWEEN_TIMED / step_seconds), _MOST_STEPS_UNTIMED)
             self._unmeasured.popleft()
         return self._timing
 

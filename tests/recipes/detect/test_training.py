@@ -119,6 +119,7 @@ def test_predict_places_and_draws_boxes_in_the_images_own_pixels(folder):
     assert output.split()[-1] == "12.0,192.0,188.0,632.0"
 
 
+@pytest.mark.slow
 def test_an_image_that_exif_turns_needs_the_flag_which_evaluate_remembers(folder):
     split = write_voc(folder / "voc", scatter(2, 0))
     (exif := Image.Exif())[0x112] = 3
