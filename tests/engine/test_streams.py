@@ -28,7 +28,7 @@ from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks
 from tests.support.stream_checker import Tracer, find_races, sites_of_waits
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def save_and_restore(run, folder):
@@ -140,7 +140,7 @@ def traces(tmp_path_factory):
     }
     with_servers = BY_HOST | {"store": ((use_the_store,), {"inexact": True})}
     jobs = {
-        "NCCL": on_ranks(2, trace_loops, ON_NCCL | checkpoints, True, give_each_rank_a_host),
+        "NCCL": on_ranks(2, trace_loops, ON_NCCL | checkpoints, True, give_each_rank_a_host, seconds=300),
         "NCCL by host": on_ranks(4, trace_loops, BY_HOST, True, pair_the_ranks),
         "Gloo": on_ranks(2, trace_loops, ON_GLOO, False, give_each_rank_a_host),
         "servers": on_workers(4, 2, trace_loops, with_servers, True, pair_the_ranks),

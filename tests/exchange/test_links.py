@@ -33,7 +33,8 @@ def train(steps, slowed_from_step=None):
             network.set_rate(1, "100mbit")
         optimizer.zero_grad()
         model(torch.randn(4, 512, requires_grad=True)).square().mean().backward()
-        orders.append([send.slice for send in engine_of(model).step.gradients.reduction.plan.sends])
+        layout = engine_of(model).step.gradients.layout
+        orders.append([layout.slices[send.slice][0] for send in layout.plan.sends])
         optimizer.step()
         if slowed_from_step and step > slowed_from_step and orders[-1][-1] != 0:
             break
@@ -100,7 +101,7 @@ def test_the_order_follows_a_link_that_slows_down_and_no_bit_changes(network):
     steady, slowed = results[0]
     assert results == [[steady, slowed]] * 3
     assert slowed["weights"] == steady["weights"]
-    # The first layer's slice goes last on a link that keeps up, and overtakes on one that does not.
+    # The first layer's bucket goes last on a link that keeps up, and overtakes on one that does not.
     assert any(order[-1] == 0 for order in steady["orders"][5:])
     assert slowed["orders"][-1][-1] != 0
 

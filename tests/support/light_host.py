@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
-from torch.testing._internal.distributed import fake_pg
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 
 import paceline
 from paceline import _torch
@@ -103,7 +103,7 @@ class _ForDDP(dist.ProcessGroup):
 def join_fake_job():
     """For a process of its own. Returns the `FakeCuda`."""
     torch.set_num_threads(1)
-    dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=WORLD_SIZE - 1, world_size=WORLD_SIZE)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=WORLD_SIZE - 1, world_size=WORLD_SIZE)
     choose_slice_bytes, plan_next_step, measure = topology.choose_slice_bytes, Layout.plan_next_step, Reduction.measure
     cuda, world, hosts = FakeCuda().install(), dist.group.WORLD, tuple((rank,) for rank in range(WORLD_SIZE))
 
