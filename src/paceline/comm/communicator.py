@@ -196,10 +196,8 @@ class Communicator:
         return tuple(map(tuple, hosts.values())), self._idle_nccl_groups.pop(min(idle)) if idle else {}
 
     def _add_executor(self, kind: str, device: torch.device | None, *, threaded: bool) -> SerialExecutor:
-        executor = SerialExecutor(kind, device, threaded=threaded, number=len(self._executors))
-        executor.times_tasks = threaded
-        self._executors.append(executor)
-        return executor
+        self._executors.append(SerialExecutor(kind, device, threaded=threaded, number=len(self._executors)))
+        return self._executors[-1]
 
     def _own_part(self, partition: Partition) -> tuple[int, ...] | None:
         return next((ranks for ranks in partition if self.rank in ranks), None)

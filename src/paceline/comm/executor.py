@@ -114,7 +114,7 @@ class SerialExecutor:
     """
 
     def __init__(self, kind: str, device: torch.device | None, *, threaded: bool, number: int = 0) -> None:
-        self.times_tasks = True
+        self.times_tasks = threaded
         self._kind, self._device = kind, device
         self._cuda, self._stream = streams.cuda_for(device), None
         if self._cuda is not None:

@@ -19,9 +19,9 @@ def is_held_by_cpp(parameter: Tensor) -> bool:
 
 def find_shared(tensors: Mapping[int, Tensor]) -> set[int]:
     """The keys of those tensors whose memory some tensor outside `tensors` uses too."""
-    storages = {key: tensor.untyped_storage() for key, tensor in tensors.items()}
-    if max(_torch.count_tensors_using_each(storages.values()), default=1) == 1:
+    if not find_not_alone(tensors):
         return set()
+    storages = {key: tensor.untyped_storage() for key, tensor in tensors.items()}
     own = Counter(storages.values())
     return {key for key, storage in storages.items() if _torch.count_tensors_using(storage) > own[storage]}
 

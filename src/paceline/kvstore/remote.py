@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,13 +21,14 @@ from paceline import log, telemetry
 from paceline.comm import streams
 from paceline.errors import InputError, PacelineError
 from paceline.kvstore.arguments import Key, TensorSpec
+from paceline.kvstore.coordinator import Coordinator
 from paceline.kvstore.gpu_copies import GpuCopier
 from paceline.kvstore.storage import OptimizerConfig, Pending, Push, SavedValue
 from paceline.server import Client, job_client, mxnet_2bit, wait_for_workers
 from paceline.server.client import Call
 from paceline.server.mxnet_2bit import Quantized
 from paceline.server.sums import compute_dtype
-from paceline.server.wire import Header, Payload, as_bytes, as_tensor, dtype_name, parse_dtype
+from paceline.server.wire import Header, Payload, as_bytes, as_tensor, dtype_name
 
 # Replies lag behind pushes by one slice for each server, but smaller slices cost more messages.
 SLICE_BYTES = 2**18
@@ -35,7 +36,6 @@ _BACKLOG_BYTES = 2**26
 _BACKLOG_PAUSE_SECONDS = 5.0
 
 _store_numbers = itertools.count()
-Result = TypeVar("Result")
 OnReply = Callable[[Header, list[zmq.Frame]], None]
 
 
@@ -422,50 +422,3 @@ def _assemble(
 def _release(client: Client, store: int) -> None:
     for server in range(client.server_count):
         client.request(server, {"op": "release", "store": store})
-
-
-class Coordinator:
-    """The collective operations of a store: barriers, and agreeing on the shapes of keys.
-
-    They go through server 0 and not the process group, so that the server can detect a deadlock with pushes and pulls.
-    """
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._declared: dict[Key, tuple[int, TensorSpec]] = {}
-        self._threads = {threading.main_thread().ident}
-
-    def record_thread(self) -> None:
-        self._threads.add(threading.get_ident())
-
-    def wait(self, future: Future[Result], awaited: str) -> Result:
-        # With several threads, a waiting worker does not indicate a deadlock, because another thread may still push.
-        self.record_thread()
-        return self._client.wait(future, awaited) if len(self._threads) == 1 else future.result()
-
-    def barrier(self, call: str, value: Any = None) -> list[tuple[int, Any]]:
-        """Wait until all workers are in the same `call`. Returns the distinct values with their ranks, by rank."""
-        values = self.wait(self._client.barrier([call, value]), f"the others in {call}")
-        calls = {rank: their_call for rank, (their_call, _) in values}
-        for rank in calls:
-            if calls[rank] != calls[0]:
-                raise InputError(
-                    f"all workers must make the same calls, but rank 0 called {calls[0]} and rank {rank} {calls[rank]}."
-                )
-        return [(rank, their_value) for rank, (_, their_value) in values]
-
-    def declare(self, specs: Mapping[Key, TensorSpec]) -> dict[Key, TensorSpec]:
-        """Return rank 0's new keys. Other workers may initialize keys in another order, but with the same specs."""
-        values = self.barrier("init", [[key, spec.shape, dtype_name(spec.dtype)] for key, spec in specs.items()])
-        declared = {
-            rank: {key: TensorSpec(tuple(shape), parse_dtype(dtype)) for key, shape, dtype in value}
-            for rank, value in values
-        }
-        new_specs: dict[Key, tuple[int, TensorSpec]] = {}
-        for rank, other_specs in declared.items():
-            for key, spec in other_specs.items():
-                first_rank, first_spec = self._declared.get(key) or new_specs.setdefault(key, (rank, spec))
-                if spec != first_spec:
-                    raise InputError(f"key {key!r} has {first_spec} on rank {first_rank}, but {spec} on rank {rank}.")
-        self._declared |= new_specs
-        return declared[0]
