@@ -5,7 +5,7 @@
 
 To time the training on four workers and no servers, over emulated links of 5 Mb/s, run this as root:
 
-    unshare --net python -m paceline.bench.emulation 5000000 4 0 \\
+    unshare --net python -m paceline.bench.emulation 5mbit 4 0 \\
         python benchmarks/accuracy.py timed.jsonl --seeds 0 --time --entrants 2bit int8 ddp-16bit ddp ddp-powersgd
 
 Each finished run is a line of the results file, and is not run again. The data is Debian's dataset-fashion-mnist.

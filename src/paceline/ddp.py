@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -114,6 +114,8 @@ class DistributedDataParallel(DelegatingDDP):
 def replace_ddp(
     *,
     compression: str = "none",
+    compression_ratio: float | None = None,
+    uncompressed: Sequence[str] = (),
     factors: bool = False,
     max_grad_norm: float | None = None,
     update_in_backward: bool = False,
@@ -123,7 +125,7 @@ def replace_ddp(
     That includes modules which have imported the class, and classes which derive from it, before this call. It also
     includes processes that multiprocessing starts.
     """
-    _replace(Options(compression, factors, max_grad_norm, update_in_backward))
+    _replace(Options(compression, factors, max_grad_norm, update_in_backward, compression_ratio, uncompressed))
 
 
 def _replace(options: Options) -> "_Inherited":

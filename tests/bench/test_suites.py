@@ -18,8 +18,11 @@ MATRIX = "[models]\nresnet18 = {}\n[shapes]\ntwo = { workers = 2 }\n"
 
 
 def test_a_suite_reads_the_same_however_it_is_spelled(tmp_path):
-    clean = 'links = ["1gbit"]\nat_once = 2\nengines = ["paceline+int8+factors"]\n' + MATRIX
-    typed = '\ufeffLinks = "1000 Mb/s"\nat-once = 2\n\nEngines = ["Paceline + factors + INT8"]\n' + MATRIX
+    clean = 'links = ["1gbit", "9mbit+30ms"]\nat_once = 2\nengines = ["paceline+int8+factors"]\n' + MATRIX
+    typed = (
+        '\ufeffLinks = ["1000 Mb/s", "9Mbit + 30.0 MS"]\nat-once = 2\n\nEngines = ["Paceline + factors + INT8"]\n'
+        + MATRIX
+    )
     (tmp_path / "typed.toml").write_text(typed.replace("[models]", "[Models]"), newline="\r\n")
     assert read_suite(tmp_path / "typed.toml") == parse_suite(clean, Path())
 
@@ -36,6 +39,8 @@ def test_a_suite_reads_the_same_however_it_is_spelled(tmp_path):
         ('engines = ["ddp+int8"]\n' + MATRIX, "", "ddp takes one of fp16, bf16, powersgd"),
         ('engines = ["paceline+int8+int4"]\n' + MATRIX, "", "paceline takes one of"),
         ('links = ["100MB/s"]\n' + MATRIX, "", "must be in bits per second"),
+        ('links = ["9mbit+30"]\n' + MATRIX, "", "round trip must be under 10 s and in ms"),
+        ('links = ["1gbit+3ms"]\n' + MATRIX, "", "latency can be emulated only up to 200mbit"),
         ('links = ["1gbit"]\n' + MATRIX, "-H hosts", "`-H hosts` does not apply"),
         ('links = ["1gbit"]\n' + MATRIX + "big = { workers = 99 }", "", "too many hosts to emulate"),
         (MATRIX + "three = 3", "", "shapes.three must be a table"),

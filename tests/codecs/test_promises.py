@@ -30,8 +30,8 @@ def feed_back(codec, gradients):
 
 @pytest.mark.parametrize(
     ("name", "block_bytes", "squared_error"),
-    # No four levels do better on a Gaussian than 0.1175, and no sixteen evenly spaced and fixed ones than 0.0115.
-    [("bf16", 512, 3e-6), ("fp16", 512, 5e-8), ("int8", 258, 5e-5), ("int4", 130, 0.0115), ("2bit", 66, 0.119)],
+    # No four levels that are unbiased do better on a Gaussian than 0.133.
+    [("bf16", 512, 3e-6), ("fp16", 512, 5e-8), ("int8", 258, 5e-5), ("int4", 130, 0.0115), ("2bit", 66, 0.135)],
 )
 def test_size_and_error_on_gaussian_values(name, block_bytes, squared_error):
     values = gaussian(400)
@@ -39,10 +39,27 @@ def test_size_and_error_on_gaussian_values(name, block_bytes, squared_error):
     assert (round_trip(CODECS[name], values)[0] - values).square().mean() < squared_error
 
 
-@pytest.mark.parametrize(("name", "squared_error"), [("int4", 0.0115), ("2bit", 0.119)])
+@pytest.mark.parametrize(("name", "squared_error"), [("int4", 0.0115), ("2bit", 0.135)])
 def test_turning_makes_heavy_tails_no_harder(name, squared_error):
     values = gaussian(400) ** 3
     assert (round_trip(CODECS[name], values)[0] - values).square().sum() < squared_error * values.square().sum()
+
+
+@every_codec
+@pytest.mark.parametrize("power", [1, 3])
+def test_a_decoded_gradient_is_as_large_as_the_true_one(codec, power):
+    values = gaussian(400) ** power
+    assert float(round_trip(codec, values)[0] @ values / (values @ values)) == pytest.approx(1, abs=0.01 * power)
+
+
+def test_feedback_does_not_make_momentum_diverge():
+    """Levels that shrink a gradient by an eighth delay it by a seventh of a step, which would make this diverge."""
+    codec, weights, velocity, residual = CODECS["2bit"], gaussian(20), 0, None
+    for _ in range(300):
+        message, residual = merged(codec, [], weights, residual)
+        velocity = 0.98 * velocity + decoded(codec, message)[0]
+        weights = weights - 0.25 * velocity
+    assert weights.norm() < gaussian(20).norm()
 
 
 @every_codec
@@ -184,8 +201,8 @@ def test_the_formats_do_not_change():
         "bf16": "553e7476",
         "fp16": "121922b5",
         "int8": "b529761f",
-        "int4": "95d42d59",
-        "2bit": "189ede11",
+        "int4": "e7cbfa1e",
+        "2bit": "835c4260",
     }
 
 

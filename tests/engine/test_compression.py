@@ -270,6 +270,28 @@ def test_saved_residuals_resume_bit_for_bit_or_are_said_to_be_dropped():
     assert on_ranks(3, resume_every_way) == [[(True, False), (True, False), (False, True), (False, True)]] * 3
 
 
+def resume_with_one_codec_for_all():
+    def run(steps, saved):
+        job, model, optimizer = start("2bit")
+        dropped = load_exchange_state(model, saved, same_workers=True)
+        for step in steps:
+            optimizer.zero_grad()
+            model(slope_of(job.rank, step)).backward()
+        return model.gradient(), exchange_state(model), dropped
+
+    first_format = exchange_state(start("2bit")[1])
+    del first_format["replica0"]["finer_vectors"], first_format["replica0"]["ratio"]
+    resumed, _, dropped = run([2, 3], run([0, 1], first_format)[1])
+    return run(range(4), first_format)[0], resumed, dropped, run(range(4), {})[0]
+
+
+def test_residuals_of_the_first_format_keep_one_codec_for_all_tensors():
+    unbroken, resumed, dropped, new = on_ranks(2, resume_with_one_codec_for_all)[0]
+    exact, vector = (slope_of(0, 3) + slope_of(1, 3)) / 2, slice(5000, 5003)
+    assert torch.equal(resumed, unbroken) and not dropped
+    assert distance(new[vector], exact[vector]) < ERRORS["int8"] < distance(resumed[vector], exact[vector])
+
+
 def freeze_for_a_while():
     job, model, optimizer = start("int8")
     total = 0
@@ -306,7 +328,7 @@ def test_a_frozen_parameters_residual_follows_the_loss_scale():
 
 def train_automatically(bytes_per_second, saved=None, steps=STEPS):
     def loop(run):
-        model, optimizer, net = run.start(nn.Linear(12, 4000), lambda model: make_sgd(model))
+        model, optimizer, net = run.start(nn.Sequential(nn.Linear(12, 400), nn.Linear(400, 400)))
         if saved:
             load_exchange_state(model, saved, same_workers=False)
         for _ in range(steps):
@@ -329,8 +351,14 @@ def choose_every_way():
 def test_auto_follows_the_link_says_so_and_keeps_a_resumed_choice():
     results = on_ranks(2, choose_every_way)
     for ways in results:
-        assert [chosen for chosen, _, _ in ways] == ["none", "2bit", "none", "2bit", "2bit", "2bit"]
-    said = ["one host", "chose 2bit", "chose none", "keeps 2bit", "chose 2bit", "chose 2bit"]
+        assert [chosen for chosen, _, _ in ways] == ["none", "lowrank", "none", "lowrank", "lowrank", "lowrank"]
+    said = [
+        "one host",
+        "lowrank, which is lossy (in our tests",
+        "chose none",
+        "keeps lowrank",
+        *["chose lowrank"] * 2,
+    ]
     for (_, _, notes), words in zip(results[0], said, strict=True):
         assert len(notes) == 1 and words in notes[0]
 
@@ -364,4 +392,4 @@ def choose_with_and_without_factors():
 
 
 def test_auto_counts_what_factors_save():
-    assert on_ranks(2, choose_with_and_without_factors) == [("2bit", "none")] * 2
+    assert on_ranks(2, choose_with_and_without_factors) == [("lowrank", "none")] * 2

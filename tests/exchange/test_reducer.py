@@ -6,9 +6,10 @@ import torch.distributed as dist
 import paceline
 from paceline.comm.communicator import Communicator
 from paceline.exchange import selector
-from paceline.exchange.base import Exchange, ExchangeOptions, Reduced
+from paceline.exchange.base import Exchange, Reduced
 from paceline.exchange.reducer import Reducer
 from paceline.log import Warner
+from paceline.plan.options import Options
 from tests.engine.harness import check
 from tests.engine.test_gradients import train_plainly
 from tests.support.ranks import on_ranks
@@ -24,7 +25,7 @@ def tensors_of(rank):
 def average_plain_tensors():
     job = paceline.init()
     comm, tensors, names = Communicator(job.device), tensors_of(job.rank), list("abcd")
-    reducer = Reducer(selector.ExchangeSelector(comm, tensors, names, [], ExchangeOptions(), Warner(job.rank)))
+    reducer = Reducer(selector.ExchangeSelector(comm, tensors, names, [], Options(), Warner(job.rank)))
     reduction = reducer.begin(PRIORITIES)
     buckets = list(enumerate(reduction.layout.buckets))
     for number, bucket in buckets if job.rank else reversed(buckets):

@@ -8,7 +8,7 @@ from paceline.cli.doctor import DoctorFlags
 from paceline.errors import InputError
 from paceline.launch import checks
 from paceline.launch.agent import environment
-from paceline.launch.doctor import count_parameters, plan_downloads
+from paceline.launch.doctor import plan_downloads, read_model
 from paceline.launch.hosts import Host
 from paceline.plan.cost import Workload
 
@@ -92,14 +92,15 @@ def test_half_a_question_about_scaling_is_refused(user):
 
 @pytest.mark.slow
 def test_a_model_is_a_count_or_a_name():
-    assert [count_parameters(model) for model in ("1000", "25.6m", "resnet18")] == [1000, 25_600_000, 11_689_512]
+    assert [read_model(model)[0] for model in ("1000", "25.6m", "resnet18")] == [1000, 25_600_000, 11_689_512]
 
 
 @pytest.mark.slow
 def test_a_hugging_face_model_is_counted_from_its_configuration_with_tied_weights_once(tmp_path):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 6}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert count_parameters(str(tmp_path)) == 81_912_576  # distilgpt2
+    count, shapes = read_model(str(tmp_path))
+    assert (count, shapes[0].sizes) == (81_912_576, [50257, 768])  # distilgpt2
 
 
 @pytest.mark.slow
@@ -107,7 +108,7 @@ def test_without_transformers_the_error_says_to_install_it(tmp_path, monkeypatch
     (tmp_path / "transformers.py").write_text("raise ModuleNotFoundError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(InputError, match="pip install transformers"):
-        count_parameters("distilbert/distilgpt2")
+        read_model("distilbert/distilgpt2")
 
 
 def test_accumulation_reaches_the_prediction():

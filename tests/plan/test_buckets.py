@@ -12,9 +12,9 @@ gradient_lists = st.lists(st.tuples(st.integers(0, 500) | st.integers(0, 40_000)
 @settings(derandomize=True, database=None, deadline=None)
 @given(gradient_lists)
 def test_every_gradient_has_its_own_place_and_every_byte_one_slice(specifications):
-    gradients = [GradientSpec(index, size, kind) for index, (size, kind) in enumerate(specifications)]
-    buckets = pack(gradients, SLICE_BYTES)
-    slices = cut(buckets, SLICE_BYTES)
+    gradients = [GradientSpec(index, size, kind, SLICE_BYTES) for index, (size, kind) in enumerate(specifications)]
+    buckets = pack(gradients)
+    slices = cut(buckets)
 
     assert sorted(index for bucket in buckets for index in bucket.offsets_bytes) == list(range(len(gradients)))
     for number, bucket in enumerate(buckets):
@@ -31,11 +31,11 @@ def test_every_gradient_has_its_own_place_and_every_byte_one_slice(specification
 
 
 def test_small_gradients_share_slices_which_start_small():
-    buckets = pack([GradientSpec(index, 64, "float") for index in range(300)], SLICE_BYTES)
-    assert [piece.size_bytes for piece in cut(buckets, SLICE_BYTES)][:4] == [512, 2048, 4096, 4096]
+    buckets = pack([GradientSpec(index, 64, "float", SLICE_BYTES) for index in range(300)])
+    assert [piece.size_bytes for piece in cut(buckets)][:4] == [512, 2048, 4096, 4096]
 
 
 def test_a_large_gradient_is_not_held_up_by_earlier_layers():
-    buckets = pack([GradientSpec(0, 64, "f"), GradientSpec(1, 40_960, "f"), GradientSpec(2, 8, "f")], SLICE_BYTES)
+    buckets = pack([GradientSpec(index, size, "f", SLICE_BYTES) for index, size in enumerate([64, 40_960, 8])])
     assert 0 not in buckets[1].offsets_bytes
-    assert sum(piece.bucket == 1 for piece in cut(buckets, SLICE_BYTES)) == 10
+    assert sum(piece.bucket == 1 for piece in cut(buckets)) == 10

@@ -11,11 +11,25 @@ def seconds_for_100_mb(compression):
 
 
 @pytest.mark.parametrize(
-    ("load", "codec"), [(0.2, "none"), (1, "none"), (2, "bf16"), (4, "int8"), (7, "int4"), (100, "2bit")]
+    ("load", "codec"),
+    [
+        (0.2, "none"),
+        (1, "none"),
+        (2, "bf16"),
+        (4, "int8"),
+        (7, "int4"),
+        (15, "2bit"),
+        (20, "lowrank"),
+        (900, "lowrank"),
+    ],
 )
 def test_auto_takes_the_mildest_codec_that_a_step_hides_or_else_the_strongest(load, codec):
     # The exact exchange takes 1.5 s, and backward is two thirds of a step.
     assert choose_compression(seconds_for_100_mb, 1 / load) == codec
+
+
+def test_auto_takes_whichever_sends_least_if_none_is_hidden():
+    assert choose_compression(lambda name: 5.0 if name in ("2bit", "lowrank") else 9.0, 1.0) == "2bit"
 
 
 def test_factors_are_for_wide_layers_with_short_batches():

@@ -66,9 +66,10 @@ DIAGNOSES = {
     "one link": (saturated(4, slow_link=2), "link", "rank 2 on node2 (10.0.0.2) is 10 times slower"),
     "one of two links": (saturated(3, slow_link=1, ranks=2), "network", "--compression int8"),
     "a little saturated": (saturated(1.5), "network", "--compression bf16"),
-    "very saturated": (saturated(30), "network", "--compression 2bit"),
+    "very saturated": (saturated(14), "network", "--compression 2bit, which is lossy (in our tests"),
+    "extremely saturated": (saturated(30), "network", "--compression lowrank"),
     "saturated in spite of a codec": (saturated(1.5, compression="int8"), "network", "--compression int4"),
-    "no codec is left": (saturated(2.5, compression="2bit"), "network", "--batch-size 3 times as large"),
+    "no codec is left": (saturated(2.5, compression="lowrank"), "network", "--batch-size 3 times as large"),
     "saturated in a loop of one's own": (saturated(3, planned_steps=None), "network", 'pass compression="int8"'),
     "saturated on the store": (job(wire=0, network=0.1, updater="store"), "network", "--compression 2bit"),
     "a loader behind a full wire": (job(data=0.3, wire=0.5, network=0.1), "network", "saturated"),
@@ -135,7 +136,7 @@ def test_the_verdict_is_one_sentence_with_the_cause_and_a_fix(records, cause, wo
         (saturated(2.5), ["3 servers on spare hosts with -s, which saves 25%", "--batch-size 3", "--compression int8"]),
         (saturated(2.5, servers=3), ["--batch-size 3", "--compression int8"]),
         (saturated(2.5, ranks=2, planned_steps=None), ["factors=True", "3 times as many", 'compression="int8"']),
-        (saturated(2.5, ranks=2, compression="2bit"), ["--batch-size 3"]),
+        (saturated(2.5, ranks=2, compression="lowrank"), ["--batch-size 3"]),
     ],
 )
 def test_a_lossy_codec_is_advised_only_after_the_exact_remedies(records, remedies):

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from paceline.bench import delay
 from paceline.bench.emulation import host_setup, rate_limit
 from paceline.bench.suite import bits_per_second
 from tests.support import needs
@@ -112,8 +113,8 @@ def set_namespace(file):
 
 
 @contextmanager
-def _delay_line(namespace, *arguments):
-    command = _in_namespace(namespace, sys.executable, Path(__file__).with_name("delay_line.py"), *arguments)
+def _delay_line(namespace, first, second, delay_ms):
+    command = _in_namespace(namespace, sys.executable, "-I", delay.__file__, first, second, delay_ms / 1000)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline(), "a delayed link needs /dev/net/tun"
         yield

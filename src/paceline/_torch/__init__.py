@@ -332,10 +332,12 @@ def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int, group: Any) ->
 
 
 @functools.cache
-def blocking_options(collective: str) -> Any:
+def blocking_options(collective: str, *, maximum: bool = False) -> Any:
     """Such as for "Allreduce". With these, NCCL runs it on the current stream, and not on one of the group's own."""
     options = getattr(torch._C._distributed_c10d, f"{collective}Options")()
     options.asyncOp = False
+    if maximum:
+        options.reduceOp = torch.distributed.ReduceOp.MAX
     return options
 
 

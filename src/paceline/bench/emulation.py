@@ -10,12 +10,15 @@ import subprocess
 import sys
 from ipaddress import ip_network
 
+from paceline.bench import delay
+from paceline.bench.suite import Link
 from paceline.errors import InputError
 from paceline.launch.hosts import Host, Hostfile, placeholder_hosts
 from paceline.launch.launcher import LocalLauncher, run_in_foreground
 from paceline.launch.spec import HostSetup, JobSpec
 
 _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+_helpers: list[subprocess.Popen[bytes]] = []
 
 
 class _Namespaces(LocalLauncher):
@@ -26,22 +29,22 @@ class _Namespaces(LocalLauncher):
         return [*_enter(self._holders[host]), sys.executable, *arguments]
 
 
-def emulated_launch_command(bits_per_second: float, workers: int, servers: int, command: list[str]) -> list[str]:
+def emulated_launch_command(link: Link, workers: int, servers: int, command: list[str]) -> list[str]:
     """A command that does what `paceline launch` would, on emulated links."""
     as_root = ["--map-root-user"] * (os.geteuid() != 0)
-    shape = map(str, (round(bits_per_second), workers, servers))
+    shape = map(str, (link, workers, servers))
     return ["unshare", "--net", *as_root, sys.executable, "-m", __name__, *shape, *command]
 
 
-def check_emulation() -> None:
+def check_emulation(link: Link) -> None:
     if missing := [name for name in ("ip", "tc", "unshare", "nsenter") if not shutil.which(name, path=_PATH)]:
         raise InputError(f"emulated links need {', '.join(missing)}. Install iproute2 and util-linux.")
-    probe = subprocess.run(emulated_launch_command(1e9, 1, 0, []), capture_output=True, text=True, errors="replace")
+    probe = subprocess.run(emulated_launch_command(link, 1, 0, []), capture_output=True, text=True, errors="replace")
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
         raise InputError(
             f"this machine cannot emulate links ({reason}). Run as root, in a container with CAP_SYS_ADMIN and "
-            "CAP_NET_ADMIN, or remove links from the suite."
+            "CAP_NET_ADMIN, or remove links from the suite. Latency also needs /dev/net/tun."
         )
 
 
@@ -63,21 +66,31 @@ def host_setup(address: str) -> list[str]:
     ]
 
 
-def _add_host(number: int, bits_per_second: int) -> subprocess.Popen[bytes]:
+def _add_host(number: int, link: Link) -> subprocess.Popen[bytes]:
     """Returns a process that keeps the new host's namespace alive until the launcher ends."""
-    holder = subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    )
-    assert holder.stdout is not None
-    holder.stdout.readline()
-    limit = rate_limit(bits_per_second)
+    holder, port, far_end = _start(["unshare", "--net", "sh", "-c", "echo; exec cat"]), f"port{number}", f"host{number}"
+    if link.round_trip_ms:
+        # A round trip crosses two hosts' links twice.
+        _start([sys.executable, "-I", delay.__file__, port, far_end, str(link.round_trip_ms / 4000)])
+    else:
+        _configure(f"ip link add {port} type veth peer name {far_end}")
+    limit = rate_limit(link.bits_per_second)
     _configure(
-        f"ip link add port{number} type veth peer name eth0 netns {holder.pid}",
-        f"ip link set port{number} master switch up",
-        f"tc qdisc add dev port{number} {limit}",
+        f"ip link set {far_end} netns {holder.pid} name eth0",
+        f"ip link set {port} master switch up",
+        f"tc qdisc add dev {port} {limit}",
     )
     _configure(*host_setup(f"10.0.0.{number + 1}"), f"tc qdisc add dev eth0 {limit}", within=holder)
     return holder
+
+
+def _start(command: list[str]) -> subprocess.Popen[bytes]:
+    """For a process that prints a line when it is ready, and ends when this one's end of its input closes."""
+    _helpers.append(process := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    assert process.stdout is not None
+    if not process.stdout.readline():
+        sys.exit(process.wait())
+    return process
 
 
 def _configure(*lines: str, within: subprocess.Popen[bytes] | None = None) -> None:
@@ -90,11 +103,11 @@ def _enter(holder: subprocess.Popen[bytes]) -> list[str]:
     return ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
 
 
-def _run(bits_per_second: int, workers: int, servers: int, command: list[str]) -> int:
+def _run(link: Link, workers: int, servers: int, command: list[str]) -> int:
     """Without a command, this only checks that the hosts can be created."""
     hostfile = placeholder_hosts(workers, servers)
     _configure("ip link add switch type bridge", "ip link set switch up")
-    holders = {host: _add_host(number, bits_per_second) for number, host in enumerate(hostfile.hosts)}
+    holders = {host: _add_host(number, link) for number, host in enumerate(hostfile.hosts)}
     if not command:
         return 0
     # NCCL would see that the hosts are one machine, and bypass the links.
@@ -105,5 +118,4 @@ def _run(bits_per_second: int, workers: int, servers: int, command: list[str]) -
 
 
 if __name__ == "__main__":
-    rate, worker_count, server_count = map(int, sys.argv[1:4])
-    sys.exit(_run(rate, worker_count, server_count, sys.argv[4:]))
+    sys.exit(_run(Link.parse(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.bench.emulation import emulated_launch_command
-from paceline.bench.suite import REAL_LINKS, Suite, bits_per_second
+from paceline.bench.suite import REAL_LINKS, Link, Suite
 from paceline.errors import InputError, PacelineError
 from paceline.launch.blame import MAX_LINE_BYTES
 from paceline.launch.hosts import read_hostfile
@@ -35,11 +35,11 @@ class JobConfig:
 
     @property
     def emulated_bits_per_second(self) -> float | None:
-        return None if self.link == REAL_LINKS else bits_per_second(self.link)
+        return None if self.link == REAL_LINKS else Link.parse(self.link).bits_per_second
 
     def launch_command(self, command: list[str], *, dry_run: bool = False) -> list[str]:
-        if rate := self.emulated_bits_per_second:
-            return emulated_launch_command(rate, self.workers, self.servers, command)
+        if self.link != REAL_LINKS:
+            return emulated_launch_command(Link.parse(self.link), self.workers, self.servers, command)
         flags = ["-n", str(self.workers), "-s", str(self.servers), *self.launch_flags, *["--dry-run"] * dry_run]
         return [sys.executable, "-m", "paceline", "launch", *flags, "--", *command]
 

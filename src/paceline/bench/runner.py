@@ -17,7 +17,7 @@ from paceline.bench import results
 from paceline.bench.emulation import check_emulation
 from paceline.bench.jobs import JobConfig, run_job
 from paceline.bench.results import MAX_PART_BYTES, Machine, Row, Run, escape, kpi_name, mean, this_machine
-from paceline.bench.suite import FILE_NAME, Suite, parse_suite
+from paceline.bench.suite import FILE_NAME, Link, Suite, parse_suite
 from paceline.bench.trials import (
     SCRIPT,
     Trial,
@@ -110,7 +110,7 @@ class Runner:
             for name, model in self._networks.items():
                 check_network(name, model)
         if self._suite.links:
-            check_emulation()
+            check_emulation(max(map(Link.parse, self._suite.links), key=lambda link: link.round_trip_ms))
         lines = []
         for job in self._jobs:
             lines.append(f"# {job}: {', '.join(self._suite.models)}")

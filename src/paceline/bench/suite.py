@@ -33,9 +33,11 @@ FILE_NAME = "suite.toml"
 """The name of the suite's copy in the folder of a run or a baseline."""
 REAL_LINKS = "real"
 MAX_EMULATED_HOSTS = 64
+MAX_DELAYED_MBIT = 200
 MAX_ROWS = 10_000
 
 _RATE = re.compile(r"(\d{1,6}(?:\.\d{1,3})?) ?([kmg])(?:bit|bit/s|b/s|bps)")
+_LATENCY = re.compile(r"(\d{1,4}(?:\.\d{1,2})?) ?ms")
 
 
 class Engine(NamedTuple):
@@ -68,10 +70,26 @@ def bits_per_second(rate: str) -> float:
     return float(match[1]) * 1000.0 ** (1 + "kmg".index(match[2]))
 
 
-def _normalize_rate(rate: str) -> str:
-    """A rate becomes part of a KPI's name, so it must have only one spelling."""
-    mbit = bits_per_second(rate) / 1e6
-    return f"{mbit / 1000:g}gbit" if mbit >= 1000 else f"{mbit:g}mbit"
+class Link(NamedTuple):
+    """A rate, and optionally the round trip between two hosts, which a suite writes as in `40mbit+30ms`."""
+
+    bits_per_second: float
+    round_trip_ms: float = 0.0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        rate, has_latency, latency = text.partition("+")
+        if not has_latency:
+            return cls(bits_per_second(rate))
+        if not (match := _LATENCY.fullmatch(latency.strip().lower())):
+            raise ValueError(f"a link's round trip must be under 10 s and in ms, as in 40mbit+30ms, but got {text!r}")
+        return cls(bits_per_second(rate), float(match[1]))
+
+    def __str__(self) -> str:
+        """A link becomes part of a KPI's name, so it must have only one spelling."""
+        mbit = self.bits_per_second / 1e6
+        rate = f"{mbit / 1000:g}gbit" if mbit >= 1000 else f"{mbit:g}mbit"
+        return f"{rate}+{self.round_trip_ms:g}ms" if self.round_trip_ms else rate
 
 
 def _check_name(name: str) -> str:
@@ -97,7 +115,7 @@ def _unique(items: list[str]) -> list[str]:
 
 
 _Name = Annotated[str, AfterValidator(_check_name)]
-_Rate = Annotated[str, AfterValidator(_normalize_rate)]
+_LinkName = Annotated[str, AfterValidator(lambda text: str(Link.parse(text)))]
 _EngineName = Annotated[str, AfterValidator(lambda name: str(Engine.parse(name)))]
 _Arguments = Annotated[list[str], BeforeValidator(_split)]
 _ONE_OR_MORE = BeforeValidator(_as_list), AfterValidator(_unique)
@@ -166,8 +184,8 @@ class Suite(_Table):
     models: dict[_Name, Model] = {}
     shapes: dict[_Name, Shape] = {}
     engines: Annotated[list[_EngineName], *_ONE_OR_MORE] = ["ddp", "paceline"]
-    links: Annotated[list[_Rate], *_ONE_OR_MORE] = []
-    link_rate: _Rate | None = None
+    links: Annotated[list[_LinkName], *_ONE_OR_MORE] = []
+    link_rate: _LinkName | None = None
     launch: _Arguments = []
     at_once: int = Field(1, ge=1, le=64)
     repeats: int = Field(5, ge=1, le=1000)
@@ -185,6 +203,12 @@ class Suite(_Table):
         for name, shape in self.shapes.items():
             if self.links and shape.workers + shape.servers > MAX_EMULATED_HOSTS:
                 raise ValueError(f"shape {name} has too many hosts to emulate. The limit is {MAX_EMULATED_HOSTS}")
+        for link in map(Link.parse, self.links):
+            if link.round_trip_ms and link.bits_per_second > MAX_DELAYED_MBIT * 1e6:
+                raise ValueError(
+                    f"latency can be emulated only up to {MAX_DELAYED_MBIT}mbit, but a link is {link}. "
+                    "Divide its rate by some factor, and multiply its round trip and replay_ms by the same"
+                )
         if self.links and self.link_rate:
             raise ValueError("links emulates a network, but link_rate describes a real one. Remove one of them")
         return self

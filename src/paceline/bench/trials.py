@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from paceline.bench.jobs import JobConfig
 from paceline.bench.results import METRICS, Machine, Prediction, Row, mean
-from paceline.bench.suite import SOLO, Engine, Model, Suite, bits_per_second
+from paceline.bench.suite import SOLO, Engine, Link, Model, Suite
 from paceline.plan import cost
 
 TRIAL_PREFIX = "**paceline_trial: "
@@ -131,10 +131,12 @@ def predict_larger(suite: Suite, rows: list[Row]) -> list[Prediction]:
 
 def _predict(suite: Suite, row: Row, workload: cost.Workload, hosts: int, workers: int, servers: int) -> float | None:
     engine = Engine.parse(row.engine)
-    rate = row.emulated_bits_per_second or (bits_per_second(suite.link_rate) if suite.link_rate else None)
-    if not rate or engine.library == SOLO or engine.compression in ("auto", "powersgd") or "factors" in engine.options:
+    name = row.link if row.emulated_bits_per_second else suite.link_rate
+    if not name or engine.library == SOLO or engine.compression in ("auto", "powersgd") or "factors" in engine.options:
         return None
-    cluster = cost.Cluster(hosts, workers, rate * cost.PAYLOAD_SHARE, servers, cost.USUAL_LATENCY_SECONDS)
+    link = Link.parse(name)
+    latency_seconds = link.round_trip_ms / 2000 or cost.USUAL_LATENCY_SECONDS
+    cluster = cost.Cluster(hosts, workers, link.bits_per_second * cost.PAYLOAD_SHARE, servers, latency_seconds)
     seconds = cost.ddp_seconds if engine.library == "ddp" else cost.paceline_seconds
     return seconds(workload, cluster, engine.compression)
 

@@ -10,7 +10,7 @@ from typer import Exit
 
 from paceline.errors import InputError
 from paceline.flags import command, option
-from paceline.launch.doctor import count_parameters, diagnose, findings_as_json, show_findings
+from paceline.launch.doctor import diagnose, findings_as_json, read_model, show_findings
 from paceline.launch.launcher import LocalLauncher
 from paceline.launch.platforms.ssh import SshLauncher
 from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG, SetupFlags
@@ -33,7 +33,8 @@ class DoctorFlags:
             return None
         if not (self.model and self.batch_size and self.step_time and 1e-6 <= self.step_time < math.inf):
             raise InputError("a prediction needs all of --model, --batch-size and a positive --step-time.")
-        return Workload(4 * count_parameters(self.model), self.batch_size, self.step_time, self.accumulation_steps or 1)
+        count, shapes = read_model(self.model)
+        return Workload(4 * count, self.batch_size, self.step_time, self.accumulation_steps or 1, tuple(shapes))
 
 
 @command

@@ -12,8 +12,6 @@ BLOCK = 256
 class CodecSpec(NamedTuple):
     bits: int
     scale_bytes: int
-    automatic: bool = True
-    """Whether `compression="auto"` may choose it."""
 
     @property
     def block_bytes(self) -> int:
@@ -23,11 +21,18 @@ class CodecSpec(NamedTuple):
 # Mildest first. Each has a class of the same `name` in formats.py.
 SPECS = {
     "bf16": CodecSpec(bits=16, scale_bytes=0),
-    "fp16": CodecSpec(bits=16, scale_bytes=0, automatic=False),  # It saves no more than bf16, and can overflow.
+    "fp16": CodecSpec(bits=16, scale_bytes=0),
     "int8": CodecSpec(bits=8, scale_bytes=2),
     "int4": CodecSpec(bits=4, scale_bytes=2),
     "2bit": CodecSpec(bits=2, scale_bytes=2),
 }
-COMPRESSIONS = ("none", *SPECS, "auto")
-MILDEST_FIRST = ("none", *(name for name, spec in SPECS.items() if spec.automatic))
-BYTES_PER_VALUE = {name: spec.block_bytes / BLOCK for name, spec in SPECS.items()}
+LOW_RANK = "lowrank"
+DEFAULT_RATIO = 64.0
+"""How many times fewer bytes than float32 the low-rank factors of a small matrix take. Larger ones save more."""
+
+COMPRESSIONS = ("none", *SPECS, LOW_RANK, "auto")
+BYTES_PER_VALUE = {name: spec.block_bytes / BLOCK for name, spec in SPECS.items()} | {LOW_RANK: 4 / DEFAULT_RATIO}
+LOSS_PERCENT = {"bf16": 0.0, "int8": 0.0, "int4": 0.0, "2bit": 0.0, LOW_RANK: 0.0}
+"""How much each raised the final loss in benchmarks/language.py. fp16 saves no more than bf16, and can overflow."""
+MILDEST_FIRST = ("none", *LOSS_PERCENT)
+"""What `compression="auto"` chooses from."""

@@ -131,10 +131,11 @@ def _choose_scale(codec: Scaled, values: Vector) -> tuple[Vector, Vector]:
 def _quantise(codec: Scaled, values: Vector, record: Address) -> Vector:
     """Writes the record, and returns the error."""
     scale, finite = _choose_scale(codec, values)
-    scale = scale.at_most(codec.largest_scale).where(scale >= SMALLEST_SCALE, 0.0).where(finite, math.nan)
+    scale = (scale * codec.gain).at_most(codec.largest_scale)
+    scale = scale.where(scale >= SMALLEST_SCALE, 0.0).where(finite, math.nan)
     scale_bits = (scale.view(INT) >> 16).convert("trunc", SHORT)
     scale = _widen_bf16(scale_bits)
-    per_value = (scale.like(1 / codec.spacing) / scale).where(scale > 0.0, 0.0)
+    per_value = (scale.like(codec.gain / codec.spacing) / scale).where(scale > 0.0, 0.0)
     middle = codec.top / codec.spacing
     rounded = (values * per_value + middle).at_least(0.0).at_most(2 * middle) + _ROUNDER
     packed = rounded.view(INT)

@@ -25,10 +25,10 @@ class CudaKernels:
         self._block_bytes = codec.block_bytes
         self._signs = torch.tensor(formats.SIGNS, dtype=torch.float32, device=device)
         self.layout = {"NAME": codec.name, "BITS": 16, "TOP": 0, "SPACING": 0, "ROTATES": codec.rotates}
-        self.scaling = {"PER_LARGEST": getattr(codec, "scale_per_largest", 0.0), "LARGEST_SCALE": 0.0}
+        self.scaling = {"PER_LARGEST": getattr(codec, "scale_per_largest", 0.0), "LARGEST_SCALE": 0.0, "GAIN": 1.0}
         if isinstance(codec, formats.Scaled):
             self.layout.update(BITS=codec.bits, TOP=codec.top, SPACING=codec.spacing)
-            self.scaling.update(LARGEST_SCALE=codec.largest_scale)
+            self.scaling.update(LARGEST_SCALE=codec.largest_scale, GAIN=codec.gain)
 
     def merge(
         self, parts: Tensor, own: Tensor | None, residual: Tensor | None, residual_scale: Tensor, out: Tensor
@@ -65,6 +65,7 @@ def merge_kernel(
     ROTATES: tl.constexpr,
     PER_LARGEST: tl.constexpr,
     LARGEST_SCALE: tl.constexpr,
+    GAIN: tl.constexpr,
 ):
     rows, lanes = _rows_and_lanes()
     inside, places = rows < blocks, rows * _BLOCK + lanes
@@ -87,8 +88,9 @@ def merge_kernel(
         _write_cast(message, places, inside, total, NAME)
     else:
         total += tl.load(residual + places, inside, other=0.0) * tl.load(residual_scale)
-        scale = _choose_scale(total, NAME, PER_LARGEST, LARGEST_SCALE)
-        tl.store(residual + places, _write_scaled(message, rows, inside, total, scale, BITS, TOP, SPACING), inside)
+        scale = _choose_scale(total, NAME, PER_LARGEST, LARGEST_SCALE, GAIN)
+        error = _write_scaled(message, rows, inside, total, scale, BITS, TOP, SPACING, GAIN)
+        tl.store(residual + places, error, inside)
 
 
 @triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["message", "all_finite"])
@@ -162,7 +164,9 @@ def _write_cast(message, places, inside, values, NAME: tl.constexpr):
 
 
 @triton.jit
-def _choose_scale(values, NAME: tl.constexpr, PER_LARGEST: tl.constexpr, LARGEST_SCALE: tl.constexpr):
+def _choose_scale(
+    values, NAME: tl.constexpr, PER_LARGEST: tl.constexpr, LARGEST_SCALE: tl.constexpr, GAIN: tl.constexpr
+):
     largest = tl.max(_size_bits(values), 1, keep_dims=True)
     if NAME == "2bit":
         shares = tl.abs(values) * (1 / (4 * _BLOCK))
@@ -172,6 +176,7 @@ def _choose_scale(values, NAME: tl.constexpr, PER_LARGEST: tl.constexpr, LARGEST
         scale = matched * tl.div_rn(4.0 * _BLOCK, tl.sum(tl.where(outer, 9.0, 1.0), 1, keep_dims=True))
     else:
         scale = largest.to(tl.float32, bitcast=True) * PER_LARGEST
+    scale *= GAIN
     scale = tl.where(scale >= _SMALLEST_SCALE, tl.minimum(scale, LARGEST_SCALE), 0.0)
     bits = tl.where(largest < _INF_BITS, scale.to(tl.int32, bitcast=True), _NAN_BITS)
     return (bits >> 16 << 16).to(tl.float32, bitcast=True)
@@ -188,12 +193,22 @@ def _read_scaled(message, rows, lanes, inside, BITS: tl.constexpr, TOP: tl.const
 
 
 @triton.jit
-def _write_scaled(message, rows, inside, values, scale, BITS: tl.constexpr, TOP: tl.constexpr, SPACING: tl.constexpr):
+def _write_scaled(
+    message,
+    rows,
+    inside,
+    values,
+    scale,
+    BITS: tl.constexpr,
+    TOP: tl.constexpr,
+    SPACING: tl.constexpr,
+    GAIN: tl.constexpr,
+):
     """Returns the error."""
     WIDTH: tl.constexpr = _BLOCK * BITS // 8
     MIDDLE: tl.constexpr = TOP / SPACING
     finite = _size_bits(scale) < _INF_BITS
-    heights = values * tl.where(scale > 0.0, tl.div_rn(1 / SPACING, scale), 0.0) + MIDDLE
+    heights = values * tl.where(scale > 0.0, tl.div_rn(GAIN / SPACING, scale), 0.0) + MIDDLE
     rounded = tl.where(finite, tl.minimum(tl.maximum(heights, 0.0), 2 * MIDDLE), 0.0) + _ROUNDER
     numbers = rounded.to(tl.int32, bitcast=True) & 0xFF
     shifts = tl.arange(0, 8 // BITS)[None, :, None] * BITS

@@ -85,6 +85,11 @@ class Scaled(Format):
 
     top: int
     spacing: int
+    gain = 1.0
+    """The levels are decoded this much larger than they were chosen, so that a decoded block is unbiased.
+
+    Error feedback would deliver the rest a step late, and even a small delay makes momentum oscillate.
+    """
 
     def __init__(self) -> None:
         self.bits = SPECS[self.name].bits
@@ -95,10 +100,10 @@ class Scaled(Format):
         """Absolute values [n, BLOCK] to scales [n, 1]. The error must be shorter than the block, or feedback grows."""
 
     def quantise(self, blocks: Tensor) -> Tensor:
-        scale = self.choose_scale(blocks.abs()).clamp(max=self.largest_scale)
+        scale = (self.choose_scale(blocks.abs()) * self.gain).clamp(max=self.largest_scale)
         scale = scale.where(scale >= SMALLEST_SCALE, 0).where(blocks.isfinite().all(1, keepdim=True), torch.nan)
         scale = (scale.view(torch.int32) >> 16).short().view(torch.bfloat16)
-        per_value = torch.where(scale == 0, 0, 1 / self.spacing / scale.float())
+        per_value = torch.where(scale == 0, 0, self.gain / self.spacing / scale.float())
         middle = self.top / self.spacing
         numbers = (blocks * per_value + middle).nan_to_num(0).clamp(0, 2 * middle).round().byte()
         packed = (numbers.unflatten(1, (8 // self.bits, -1)) << self._shifts(blocks.device)).sum(1, dtype=torch.uint8)
@@ -137,6 +142,7 @@ class Int4(Scaled):
     fused = rotates = True
     # Clipping the largest value a little buys finer levels for the others.
     scale_per_largest = 1 / 18
+    gain = 1.011
 
     def choose_scale(self, sizes: Tensor) -> Tensor:
         return sizes.amax(1, keepdim=True) * self.scale_per_largest
@@ -147,9 +153,10 @@ class TwoBit(Scaled):
     fused = rotates = True
     # Where the best four even levels for a Gaussian part the inner pair from the outer, in mean absolute values.
     outer_threshold = 1.25
+    gain = 1.135
 
     def choose_scale(self, sizes: Tensor) -> Tensor:
-        # Least squares for the levels that a Gaussian would get. That is a projection, so it shortens any block.
+        # Least squares for the levels that a Gaussian would get. With a gain under 2, that shortens any block.
         shares = sizes * (1 / (4 * BLOCK))  # Their sums cannot overflow.
         total = shares.sum(1, keepdim=True)
         outer = shares > total * (self.outer_threshold / BLOCK)

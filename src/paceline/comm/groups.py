@@ -28,6 +28,10 @@ class Group(abc.ABC):
         """Every rank gets the same sum, to the last bit."""
 
     @abc.abstractmethod
+    def maximise(self, values: Tensor) -> None:
+        """Every rank gets the greatest that any rank has for each value."""
+
+    @abc.abstractmethod
     def reduce(self, values: Tensor) -> None:
         """The first rank gets the sum. The others' values are left undefined."""
 
@@ -49,6 +53,9 @@ class CollectiveGroup(Group):
 
     def all_reduce(self, values: Tensor) -> None:
         _finish(self._backend.allreduce([values], _torch.blocking_options("Allreduce")))
+
+    def maximise(self, values: Tensor) -> None:
+        _finish(self._backend.allreduce([values], _torch.blocking_options("Allreduce", maximum=True)))
 
     def reduce(self, values: Tensor) -> None:
         _finish(self._backend.reduce([values], _torch.blocking_options("Reduce")))
@@ -117,14 +124,10 @@ class MessageGroup(Group):
         return self._backend.recv([values], peer, self._own_tag + 1 + tag)
 
     def all_reduce(self, values: Tensor) -> None:
-        for chunk in values.view(-1).split(_CHUNK_BYTES // values.itemsize):
-            shares = chunk.split([len(span) for span in divide(len(chunk), self.size)])
-            own = shares[self.rank]
-            versions = own.new_empty(self.size, len(own))
-            _wait_for(self._start_exchange(versions.unbind(), shares))
-            for peer in sorted(self.peers):
-                own.add_(versions[peer])
-            _wait_for(self._start_exchange(shares, [own] * self.size))
+        self._combine(values, Tensor.add_)
+
+    def maximise(self, values: Tensor) -> None:
+        self._combine(values, Tensor.clamp_min_)
 
     def reduce(self, values: Tensor) -> None:
         parent, children = self._tree()
@@ -145,6 +148,16 @@ class MessageGroup(Group):
         own = own.contiguous()
         everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
         return partial(_once_arrived, everyone, self._start_exchange(everyone.unbind(), [own] * self.size))
+
+    def _combine(self, values: Tensor, combine: Callable[[Tensor, Tensor], object]) -> None:
+        for chunk in values.view(-1).split(_CHUNK_BYTES // values.itemsize):
+            shares = chunk.split([len(span) for span in divide(len(chunk), self.size)])
+            own = shares[self.rank]
+            versions = own.new_empty(self.size, len(own))
+            _wait_for(self._start_exchange(versions.unbind(), shares))
+            for peer in sorted(self.peers):
+                combine(own, versions[peer])
+            _wait_for(self._start_exchange(shares, [own] * self.size))
 
     def _start_exchange(self, arriving: Sequence[Tensor], leaving: Sequence[Tensor]) -> list[Any]:
         """Each has a tensor for each rank."""

@@ -22,9 +22,9 @@ from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, ONLY_SOME_RANKS
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
-from paceline.exchange.base import ExchangeOptions
 from paceline.exchange.reducer import Reducer
 from paceline.exchange.selector import ExchangeSelector
+from paceline.plan.options import Options
 from paceline.runtime.collectives import checksum
 
 _READ_IN_BACKWARD = (
@@ -72,7 +72,7 @@ class GradientSync:
         self,
         members: Members,
         comm: Communicator,
-        options: ExchangeOptions,
+        options: Options,
         warnings: OverlapWarnings,
         should_average: Callable[[], bool],
         *,

@@ -24,7 +24,6 @@ from paceline.engine.step import Step
 from paceline.engine.updater import Updater
 from paceline.engine.verify import Verifier, steps_to_verify
 from paceline.errors import PacelineError
-from paceline.exchange.base import ExchangeOptions
 from paceline.exchange.selector import ExchangeSelector
 from paceline.plan.options import Options
 from paceline.recording.recorder import Recorder, wanted_recorder
@@ -106,8 +105,11 @@ class Engine(abc.ABC):
 
     def _build(self, members: Members, new_parameters: list[Tensor]) -> None:
         options, device = self.options, members.find_device()
-        exchange = ExchangeOptions(options.compression, options.factors)
-        settings = exchange._asdict() | {
+        settings = {
+            "compression": options.compression,
+            "compression_ratio": options.ratio,
+            "uncompressed": options.uncompressed,
+            "factors": options.factors,
             "max_grad_norm": options.max_grad_norm,
             "PACELINE_CHECK_EVERY": steps_between_checks(),
             "PACELINE_SERVERS": server_count(),
@@ -125,7 +127,7 @@ class Engine(abc.ABC):
                 "overlap the next forward. Unset it, or set it to 32."
             )
         self.sync = GradientSync(
-            members, comm, exchange, self.warnings, self._should_average, sends_buffers=self.owns_buffers
+            members, comm, options, self.warnings, self._should_average, sends_buffers=self.owns_buffers
         )
         self.averages = MovingAverages(self.sync, comm, self.warnings)
         self.updater = Updater(self.sync, comm.open_executor("update"), self.warnings, options, self._find_optimizer)

@@ -5,10 +5,11 @@ The ranks of a host add up their values first.
 
 import abc
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from paceline.comm.communicator import Collective
 from paceline.comm.executor import Work
@@ -29,17 +30,18 @@ class _Groups(NamedTuple):
 class HierarchicalExchange(Exchange[GradientSlice]):
     """Sums a slice within each host, then across the hosts in a subclass's way, and hands it back within each host."""
 
+    uses_codecs: ClassVar[bool] = False
+
     @abc.abstractmethod
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """Like `reduce`, among the hosts' leaders alone."""
 
-    @property
-    def is_exact(self) -> bool:
-        return self.context.compression.codec is None
+    def is_exact(self, index: int) -> bool:
+        return index in self.context.compression.sent_by("none")
 
     def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
         super().load(bucket, tensors)
-        if not self.is_exact:
+        if not self.is_exact(bucket.members[0]):
             bucket.zero_gaps()  # A codec leaves noise there, which every further sum would multiply.
 
     def prepare(self, piece: BucketSlice) -> GradientSlice:
@@ -50,7 +52,7 @@ class HierarchicalExchange(Exchange[GradientSlice]):
 
     def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
         topology = self.context.topology
-        among_leaders, host = (topology.exact_routes if self.is_exact else topology.routes)[channel]
+        among_leaders, host = (topology.routes if self.uses_codecs else topology.exact_routes)[channel]
         return among_leaders.submit(lambda leaders: collective(_Groups(host, leaders)), name, after)
 
     def reduce(self, part: GradientSlice, group: _Groups) -> Reduced:
@@ -166,12 +168,14 @@ def _find_unused_rows(part: GradientSlice, leaders: Group) -> Callable[[], None]
     if not part.embedding_rows:
         return lambda: None
     tables = [rows.view(part.values) for rows in part.embedding_rows]
-    gathered_flags = leaders.start_all_gather(flag_used_rows(tables))
+    lengths, bits = [len(table) for table in tables], torch.arange(8, dtype=torch.uint8, device=part.values.device)
+    own = functional.pad(flag_used_rows(tables), (0, -sum(lengths) % 8))
+    gathered_flags = leaders.start_all_gather((own.view(-1, 8) << bits).sum(1, dtype=torch.uint8))
 
     def zero_unused_rows() -> None:
-        used = gathered_flags().amax(0)
+        used = (gathered_flags()[..., None] >> bits & 1).amax(0).flatten()[: sum(lengths)]
         if used.is_cuda or not used.all():  # A GPU's host must not wait to find out.
-            for table, flags in zip(tables, used.split([len(table) for table in tables]), strict=True):
+            for table, flags in zip(tables, used.split(lengths), strict=True):
                 table.masked_fill_(flags[:, None] == 0, 0)
 
     return zero_unused_rows

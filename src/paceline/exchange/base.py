@@ -18,6 +18,7 @@ from paceline.exchange.compression import Compression
 from paceline.exchange.topology import Topology
 from paceline.log import Warner
 from paceline.plan.buckets import divide
+from paceline.plan.options import Options
 
 Part = TypeVar("Part")
 
@@ -36,20 +37,13 @@ class Reduced(NamedTuple):
         return cls(lambda: [divide(values, group.size)[group.rank]], lambda _: None)
 
 
-class ExchangeOptions(NamedTuple):
-    """As `parallelize` takes them."""
-
-    compression: str = "none"
-    factors: bool = False
-
-
 @dataclass
 class Context:
     """What all exchanges share. Tensors are referred to by their index in `tensors`."""
 
     comm: Communicator
     topology: Topology
-    options: ExchangeOptions
+    options: Options
     tensors: Sequence[Tensor]
     names: Sequence[str]
     modules: Sequence[nn.Module]
@@ -67,6 +61,8 @@ class Exchange(abc.ABC, Generic[Part]):
 
     sliced: ClassVar[bool] = True
     """Whether buckets are cut into slices, which go in the planned order. Otherwise each goes whole, once loaded."""
+    cuts_buckets: ClassVar[bool] = True
+    """Otherwise each bucket of a sliced exchange is one slice, so that no tensor is divided."""
     shares_buckets: ClassVar[bool] = True
     """Otherwise each tensor has a bucket to itself."""
     sent_share: ClassVar[float] = 1.0
@@ -75,8 +71,8 @@ class Exchange(abc.ABC, Generic[Part]):
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    @property
-    def is_exact(self) -> bool:
+    def is_exact(self, index: int) -> bool:
+        """For a tensor that it has taken."""
         return True
 
     @abc.abstractmethod

@@ -18,8 +18,11 @@ from paceline.plan.buckets import divide
 
 
 class CodedAllReduce(HierarchicalExchange):
+    uses_codecs = True
+
     def select(self, remaining: Set[int]) -> Set[int]:
-        return frozenset() if self.is_exact else remaining
+        compression = self.context.compression
+        return frozenset() if compression.name == "none" else remaining - compression.sent_by("none")
 
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         assert part.coding is not None

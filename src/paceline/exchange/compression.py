@@ -1,16 +1,17 @@
-"""The state of a codec across steps: its error feedback, and the rows of embeddings that it must leave at zero."""
+"""The state of compression across steps: its error feedback, and the rows of embeddings that must stay at zero."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from paceline.codecs import BLOCK
+from paceline.codecs import BLOCK, LOW_RANK
 from paceline.codecs.codec import CODECS, Codec
 from paceline.codecs.residuals import Residuals
 from paceline.comm.executor import Work
 from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.plan.treatment import FACTOR_CODEC, TensorShape, Treatment
 
 _USE_EVERY_ROW = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -78,47 +79,77 @@ class GradientSlice(NamedTuple):
 
 
 class Compression:
-    """One codec, or none. Its residuals are what it left out of each gradient, to be sent with the next one.
+    """One choice of `compression`. Its residuals are what it left out of each gradient, to be sent with the next one.
 
     They are padded and rotated as the codec has them, and stay with their parameters when the buckets change.
     """
 
     def __init__(
-        self, name: str, device: torch.device, names: Sequence[str], embeddings: Collection[int], *, encodes_here: bool
+        self,
+        name: str,
+        treatments: Sequence[Treatment],
+        *,
+        shapes: Sequence[TensorShape],
+        device: torch.device,
+        names: Sequence[str],
+        embeddings: Set[int],
+        encodes_here: bool,
     ) -> None:
-        self.name, self._names = name, names
-        self.codec = CODECS.get(name)
-        self.keeps_residuals = self.codec is not None and self.codec.keeps_residual
-        self._embeddings = embeddings if self.codec is not None and self.codec.rotates else ()
+        self.name, self.treatments, self.shapes, self._names = name, treatments, shapes, names
+        self._by_method: dict[str, set[int]] = {}
+        for index, treatment in enumerate(treatments):
+            self._by_method.setdefault(treatment.method, set()).add(index)
+        self._codecs = {
+            method: CODECS[FACTOR_CODEC if method == LOW_RANK else method]
+            for method in self._by_method.keys() - {"none"}
+        }
+        self.keeps_residuals = any(codec.keeps_residual for codec in self._codecs.values())
+        rotated = (self.sent_by(method) for method, codec in CODECS.items() if codec.rotates)
+        self._embeddings = embeddings & set().union(*rotated)
         self._encodes_here = encodes_here
-        self._step: CodecStep | None = None
+        self._steps: dict[str, CodecStep] = {}  # by method
         self._slices: dict[str, tuple[Tensor | None, list[Rows]]] = {}  # residual and rows, by the slice's key
         self._in_use = Residuals()  # by the parameter's name
         self._resting = Residuals()  # those of parameters that are in no slice now, as for an unscaled loss
         self._loss_scale = torch.ones((), dtype=torch.float32, device=device)  # of the step that left the residuals
         self._all_finite = torch.ones_like(self._loss_scale)
-        if self.codec is not None:
-            self.codec.prepare(device)
+        for codec in self._codecs.values():
+            codec.prepare(device)
+
+    def sent_by(self, method: str) -> Set[int]:
+        """The tensors with that treatment, unless an exchange such as that of factors takes them first."""
+        return self._by_method.get(method, frozenset())
+
+    def ratio_of(self, indices: Collection[int]) -> float:
+        """How many times smaller those tensors become."""
+        whole_bytes = sum(self.shapes[index].values * self.shapes[index].value_bytes for index in indices)
+        return max(1.0, whole_bytes / max(1, sum(self.treatments[index].sent_bytes for index in indices)))
 
     def assign(self, slices: Sequence[BucketSlice]) -> None:
-        """These are the slices to encode from now on."""
-        keeps = self.keeps_residuals and self._encodes_here
-        residuals = self._place(list(dict.fromkeys(piece.bucket for piece in slices))) if keeps else {}
+        """These are the slices to send from now on."""
+        coded = dict.fromkeys(piece.bucket for piece in slices if self._method_of(piece) != "none")
+        residuals = self._place(list(coded)) if self.keeps_residuals and self._encodes_here else {}
         self._slices = {
-            piece.key: (residuals[piece.bucket][piece.span] if keeps else None, find_rows(piece, self._embeddings))
+            piece.key: (
+                residuals[piece.bucket][piece.span] if piece.bucket in residuals else None,
+                find_rows(piece, self._embeddings),
+            )
             for piece in slices
         }
 
     def begin_step(self, loss_scale: Tensor | None) -> None:
         """The last step's exchange must be over. If it overflowed, its update was skipped, and its residuals go too."""
-        if self.codec is not None:
+        if self._codecs:
             scale = torch.ones_like(self._loss_scale) if loss_scale is None else loss_scale.to(self._loss_scale)
             residual_scale = (self._all_finite * scale / self._loss_scale).nan_to_num(0, 0, 0)
             self._loss_scale, self._all_finite = scale, torch.ones_like(scale)
-            self._step = CodecStep(self.codec, residual_scale, self._all_finite)
+            self._steps = {
+                method: CodecStep(codec, residual_scale, self._all_finite) for method, codec in self._codecs.items()
+            }
 
     def prepare(self, piece: BucketSlice) -> GradientSlice:
-        return GradientSlice(piece.values, piece.key, piece.priority, self._step, *self._slices[piece.key])
+        coding = self._steps.get(self._method_of(piece)) if self._steps else None
+        return GradientSlice(piece.values, piece.key, piece.priority, coding, *self._slices[piece.key])
 
     def state_dict(self) -> dict[str, Any]:
         residuals = {"values": self._in_use.state_dict(), "resting": self._resting.state_dict()}
@@ -130,6 +161,9 @@ class Compression:
             residuals.load_state_dict({name: saved[name] for name in self._names if name in saved})
         self._loss_scale.fill_(state["loss_scale"])
         self._all_finite.fill_(state["healthy"])
+
+    def _method_of(self, piece: BucketSlice) -> str:
+        return self.treatments[piece.bucket.members[0]].method
 
     def _place(self, buckets: Sequence[Bucket]) -> dict[Bucket, Tensor]:
         """For each bucket, a flat residual that matches it value for value, and from now on holds its members'."""
@@ -146,6 +180,15 @@ class Compression:
                     flat[span] = self._resting.pop(name).to(flat) * self._loss_scale
                 self._in_use[name] = flat[span]
         return placed
+
+
+def shape_of(tensor: Tensor) -> TensorShape:
+    if tensor.is_complex():
+        return TensorShape([2 * tensor.numel()], tensor.itemsize // 2)
+    # A bucket has the strides of a dense copy.
+    strides = torch.empty_like(tensor, device="meta").stride()
+    outermost_first = sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True)
+    return TensorShape([tensor.shape[dim] for dim in outermost_first], tensor.itemsize)
 
 
 def find_rows(piece: BucketSlice, embeddings: Collection[int]) -> list[Rows]:

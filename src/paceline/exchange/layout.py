@@ -11,6 +11,7 @@ from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.tied import TiedEmbeddings
 from paceline.plan import buckets
 from paceline.plan.order import Measurement, Phase, Plan, Tuner
+from paceline.plan.treatment import VECTOR_CODECS
 from paceline.runtime.collectives import checksum
 
 
@@ -59,7 +60,7 @@ class Layout:
         self.exchanges = [exchange_of[bucket.members[0]] for bucket in self.buckets]
 
         # Each with its bucket's number. Whole buckets are in the order in which they become ready.
-        cuts = [cut for cut in buckets.cut(specs, context.topology.slice_bytes) if self.exchanges[cut.bucket].sliced]
+        cuts = [cut for cut in buckets.cut(specs) if self.exchanges[cut.bucket].sliced]
         self.slices = [(cut.bucket, self._slice(cut, position)) for position, cut in enumerate(cuts)]
         self.whole_buckets = [
             (number, BucketSlice(bucket, slice(None), str(bucket.members[0]), -number))
@@ -75,7 +76,10 @@ class Layout:
                 [piece for n, piece in (*self.slices, *self.whole_buckets) if self.exchanges[n] is exchange]
             )
 
-        sent_bytes = [round(cut.size_bytes * self.exchanges[cut.bucket].sent_share) for cut in cuts]
+        ratios = [self.compression.ratio_of(bucket.members) for bucket in self.buckets]
+        sent_bytes = [
+            round(cut.size_bytes * self.exchanges[cut.bucket].sent_share / ratios[cut.bucket]) for cut in cuts
+        ]
         self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
         self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
         self.tied = {number: each for number, each in enumerate(self.exchanges) if isinstance(each, TiedEmbeddings)}
@@ -128,15 +132,21 @@ class Layout:
         return Schedule([sends[:held]], sends[held:reduced], sends[reduced:], early)
 
     def _pack(self, context: Context, exchange_of: Mapping[int, Exchange[Any]]) -> list[buckets.BucketSpec]:
-        specs = []
+        compression, specs = self.compression, []
+        main_bytes = context.topology.choose_slice_bytes(
+            ratio=compression.ratio_of(compression.sent_by(compression.name))
+        )
+        # Vectors of many layers share a bucket, which is ready only when the first of those layers is.
+        slice_bytes = dict.fromkeys(VECTOR_CODECS, main_bytes // 8) | {compression.name: main_bytes}
         for index in sorted(exchange_of, key=lambda index: (-self.priorities[index], index)):
-            tensor, exchange = context.tensors[index], exchange_of[index]
+            tensor, exchange, method = context.tensors[index], exchange_of[index], compression.treatments[index].method
             # A tensor that is ready only at the very end would hold up the others in its bucket.
-            kind = (exchange, tensor.dtype, self.priorities[index] > 0) if exchange.shares_buckets else index
+            kind = (exchange, method, tensor.dtype, self.priorities[index] > 0) if exchange.shares_buckets else index
             # A codec's block has one scale, which would not suit two tensors.
-            alignment_bytes = buckets.ALIGNMENT_BYTES if self.compression.codec is None else BLOCK * tensor.itemsize
-            specs.append(buckets.GradientSpec(index, tensor.nbytes, kind, alignment_bytes))
-        return buckets.pack(specs, context.topology.slice_bytes)
+            alignment_bytes = buckets.ALIGNMENT_BYTES if method == "none" else BLOCK * tensor.itemsize
+            sizes = slice_bytes.get(method, context.topology.slice_bytes), alignment_bytes
+            specs.append(buckets.GradientSpec(index, tensor.nbytes, kind, *sizes, exchange.cuts_buckets))
+        return buckets.pack(specs)
 
     def _slice(self, cut: buckets.SliceSpec, position: int) -> BucketSlice:
         bucket = self.buckets[cut.bucket]

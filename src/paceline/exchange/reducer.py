@@ -107,7 +107,7 @@ class Reduction:
         return self.layout.buckets[self.layout.bucket_of[index]].views[index].values
 
     def is_exact(self, index: int) -> bool:
-        return self.layout.exchanges[self.layout.bucket_of[index]].is_exact
+        return self.layout.exchanges[self.layout.bucket_of[index]].is_exact(index)
 
     def wait_for(self, number: int) -> None:
         wait_for_all(self.works[number])

@@ -1,29 +1,43 @@
 """Chooses the exchange for each tensor, and the codec. Every rank gives it the same facts, so all choose alike."""
 
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from paceline.codecs import LOW_RANK
 from paceline.comm.communicator import Communicator
 from paceline.comm.executor import wait_for_all
 from paceline.comm.streams import DeviceEvent
 from paceline.exchange.all_reduce import AllReduce
-from paceline.exchange.base import Context, Exchange, ExchangeOptions
+from paceline.exchange.base import Context, Exchange
 from paceline.exchange.coded import CodedAllReduce
-from paceline.exchange.compression import Compression, GradientSlice, find_embeddings
+from paceline.exchange.compression import Compression, GradientSlice, find_embeddings, shape_of
 from paceline.exchange.factors import Factors
+from paceline.exchange.lowrank import LowRank
 from paceline.exchange.servers import Servers
 from paceline.exchange.tied import TiedEmbeddings
 from paceline.exchange.topology import Topology
 from paceline.exchange.used_rows import UsedRows
 from paceline.log import Warner
-from paceline.plan.choice import choose_compression
+from paceline.plan.choice import choose_compression, describe_cost
+from paceline.plan.options import Options
+from paceline.plan.treatment import choose_treatments
 
-EXCHANGES: tuple[type[Exchange[Any]], ...] = (TiedEmbeddings, Factors, UsedRows, Servers, CodedAllReduce, AllReduce)
+EXCHANGES: tuple[type[Exchange[Any]], ...] = (
+    TiedEmbeddings,
+    Factors,
+    UsedRows,
+    LowRank,
+    Servers,
+    CodedAllReduce,
+    AllReduce,
+)
 """Each takes the tensors that it wants, in this order. The last takes all that are left."""
 
 # A first backward may also compile kernels or tune cuDNN, and would promise more time than there is.
@@ -39,7 +53,7 @@ class ExchangeSelector:
         tensors: Sequence[Tensor],
         names: Sequence[str],
         modules: Sequence[nn.Module],
-        options: ExchangeOptions,
+        options: Options,
         warner: Warner,
     ) -> None:
         compression = options.compression
@@ -49,8 +63,13 @@ class ExchangeSelector:
             compression = "none"
         self._automatic = compression == "auto"
         topology = Topology(comm, sum(tensor.nbytes for tensor in tensors), may_compress=compression != "none")
-        self._new_compression = partial(
+        shapes = list(map(shape_of, tensors))
+        uncompressed = _match_names(options.uncompressed, names, warner)
+        self._treatments_for = partial(choose_treatments, shapes, ratio=options.ratio, uncompressed=uncompressed)
+        self._finer_vectors = True
+        self._compression_with = partial(
             Compression,
+            shapes=shapes,
             device=comm.device,
             names=names,
             embeddings=find_embeddings(tensors, modules),
@@ -102,6 +121,7 @@ class ExchangeSelector:
         }
         if compression.keeps_residuals:
             state["residuals"] = compression.state_dict()
+            state |= {"ratio": self.context.options.ratio, "finer_vectors": self._finer_vectors}
         for exchange in self.exchanges:
             state |= exchange.state_dict()
         return state
@@ -114,18 +134,26 @@ class ExchangeSelector:
             self._backward_seconds, self._steps_to_time = [], 0 if state.get("chosen") else _TIMED_STEPS
             if not self._steps_to_time:
                 self.context.warner.warn_once(f"compression='auto' keeps {name}, which the resumed run chose.")
-        self.context.compression = self._new_compression(name)
         same_shape = same_workers and state.get("shape") == self._job_shape()
-        usable = same_shape and saved_name == name and "residuals" in state
+        same_ranks = name != LOW_RANK or state.get("ratio") == self.context.options.ratio
+        usable = same_shape and saved_name == name and same_ranks and "residuals" in state
+        # Residuals suit only the treatments that left them, and a state without this key has one codec for all.
+        self._finer_vectors = not usable or state.get("finer_vectors", False)
+        self.context.compression = self._new_compression(name)
         if usable:
             self.context.compression.load_state_dict(state["residuals"])
         for exchange in self.exchanges:
             exchange.load_state_dict(state if same_shape else {})
         return "residuals" in state and not usable
 
+    def _new_compression(self, name: str) -> Compression:
+        return self._compression_with(name, self._treatments_for(name, finer_vectors=self._finer_vectors))
+
     def _choose_compression(self, backward_seconds: float, active: Set[int]) -> None:
+        @cache
         def wire_seconds_with(name: str) -> float:
-            sizes = {index: self._dense_bytes(self.context.tensors[index], name) for index in active}
+            treatments, load = self._treatments_for(name), self.context.topology.links.load
+            sizes = {index: load * treatments[index].sent_bytes for index in active}
             for exchange in reversed(self.exchanges):
                 sizes |= exchange.link_bytes(name)
             return sum(sizes[index] for index in sorted(active)) / self._bytes_per_second
@@ -134,18 +162,29 @@ class ExchangeSelector:
         if name != self.context.compression.name:
             self.context.compression = self._new_compression(name)
         self.context.warner.warn_once(
-            f"compression='auto' chose {name}: at {self._bytes_per_second * 8e-6:,.0f} Mb/s, sending the gradients "
-            f"takes {wire_seconds_with(name) * 1000:,.0f} ms, and backward takes {backward_seconds * 1000:,.0f} ms.",
+            f"compression='auto' chose {name}{describe_cost(name)}: at {self._bytes_per_second * 8e-6:,.0f} Mb/s, "
+            f"sending the gradients takes {wire_seconds_with(name) * 1000:,.0f} ms, and backward takes "
+            f"{backward_seconds * 1000:,.0f} ms.",
             topic=f"auto {name}",
         )
-
-    def _dense_bytes(self, tensor: Tensor, compression: str) -> float:
-        values = tensor.numel() * (1 + tensor.dtype.is_complex)
-        return self.context.topology.links.dense_bytes(values, tensor.dtype.to_real().itemsize, compression)
 
     def _job_shape(self) -> dict[str, Any]:
         """All that decides who owns which value."""
         return {"teams": self.context.topology.hosts, "servers": self.context.comm.servers}
+
+
+def _match_names(patterns: Sequence[str], names: Sequence[str], warner: Warner) -> set[int]:
+    """A pattern that matches nothing may be meant for another model of the same script, so it is no error."""
+    matched = set()
+    for pattern in patterns:
+        if not (found := {index for index, name in enumerate(names) if fnmatchcase(name, pattern)}):
+            example = (get_close_matches(pattern, names, 1, cutoff=0) or ["*.weight"])[0]
+            warner.warn_once(
+                f"uncompressed has {pattern!r}, which matches no parameter of this model. Give whole names as "
+                f"named_parameters() has them, such as {example!r}. A * stands for any text."
+            )
+        matched |= found
+    return matched
 
 
 def measure_link(context: Context) -> float:

@@ -16,6 +16,8 @@ from paceline.server import job_client
 
 
 class Servers(HierarchicalExchange):
+    uses_codecs = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         comm = context.comm

@@ -69,11 +69,11 @@ class TiedEmbeddings(AllReduce):
 
     @property
     def wanted(self) -> Set[int]:
-        return set(self._tables) - self._sent_whole if self.is_exact else frozenset()
+        return set(filter(self.is_exact, self._tables)) - self._sent_whole
 
     def select(self, remaining: Set[int]) -> Set[int]:
         """A first backward learns from its own metadata before it selects, and must still select as any other would."""
-        return (self.wanted | self._split_in_this_backward) & remaining if self.is_exact else frozenset()
+        return set(filter(self.is_exact, self.wanted | self._split_in_this_backward)) & remaining
 
     def forget_parts(self) -> None:
         """Call before each backward, and once its gradients have been sent."""

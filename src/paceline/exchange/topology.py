@@ -1,5 +1,6 @@
 """Who sends on the links, and over which channels."""
 
+from functools import partial
 from typing import NamedTuple
 
 from paceline.comm.communicator import FEW_RANKS, Channel, Communicator
@@ -29,9 +30,10 @@ class Topology:
         self.links = Links(comm.world_size, link_load(len(leaders), comm.servers))
         self.gather_share = gather_share(len(leaders), comm.servers)
         senders = len(comm.hosts if comm.uses_nccl else leaders)
-        self.slice_bytes = choose_slice_bytes(
-            senders, model_bytes, servers=comm.servers, on_gpu=comm.on_gpu, on_nccl=comm.uses_nccl
+        self.choose_slice_bytes = partial(
+            choose_slice_bytes, senders, model_bytes, servers=comm.servers, on_gpu=comm.on_gpu, on_nccl=comm.uses_nccl
         )
+        self.slice_bytes = self.choose_slice_bytes()
         self.channel_choices = _choose_channel_counts(comm)
 
         def open_route() -> Route:

@@ -24,7 +24,7 @@ class UsedRows(AllReduce):
         self._tables = find_large_embeddings(context, tied=False)
 
     def select(self, remaining: Set[int]) -> Set[int]:
-        return self._tables & remaining if self.is_exact else frozenset()
+        return self._tables & remaining & self.context.compression.sent_by("none")
 
     def prepare(self, piece: BucketSlice) -> GradientSlice:
         return super().prepare(piece)._replace(embedding_rows=find_rows(piece, self._tables))

@@ -37,6 +37,7 @@ from paceline.launch.jobs import JobFolder
 from paceline.launch.spec import HostSetup, JobSpec
 from paceline.launch.transport import Transport, last_line
 from paceline.plan import cost
+from paceline.plan.treatment import TensorShape
 from paceline.runtime.ranks import RankInfo
 from paceline.text import format_bytes, format_count, format_list, format_rate
 
@@ -59,7 +60,7 @@ print("\\nresult", json.dumps(result))
 dist.destroy_process_group()
 """
 # A Hugging Face model is built from its configuration on the meta device, so no weights are downloaded.
-_COUNT_PARAMETERS_PROGRAM = """
+_LIST_SHAPES_PROGRAM = """
 import os, sys, torch, torchvision.models as models
 name = sys.argv[1]
 if name.lower() in models.list_models() and not os.path.isfile(f"{name}/config.json"):
@@ -77,7 +78,7 @@ else:
     with_head = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         model = with_head(config) if with_head else transformers.AutoModel.from_config(config)
-print(sum(parameter.numel() for parameter in model.parameters()))
+print([list(parameter.shape) for parameter in model.parameters()])
 """
 
 JSON_FORMAT = 1
@@ -286,15 +287,19 @@ async def run_all_reduce(group: AgentGroup, hostfile: Hostfile) -> protocol.Mess
     return {"hosts": len(placement.hosts), "servers": len(servers), **json.loads(result)}
 
 
-def count_parameters(model: str) -> int:
-    """`model` is a count such as 25.6M, one of torchvision's names, or a Hugging Face model's name or folder."""
+def read_model(model: str) -> tuple[int, list[TensorShape]]:
+    """The number of a model's parameters, and their shapes if those are known.
+
+    `model` is a count such as 25.6M, one of torchvision's names, or a Hugging Face model's name or folder.
+    """
     if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMB]?)", model.upper()):
-        return math.ceil(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]])
-    result = subprocess.run([sys.executable, "-c", _COUNT_PARAMETERS_PROGRAM, model], capture_output=True)
+        return math.ceil(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]]), []
+    result = subprocess.run([sys.executable, "-c", _LIST_SHAPES_PROGRAM, model], capture_output=True)
     if result.returncode:
         fix = "Check the name, or give a parameter count such as 25.6M."
         raise InputError(f"--model {model!r}: {last_line(result.stderr)}. {fix}")
-    return int(last_line(result.stdout))
+    shapes = list(map(TensorShape, json.loads(result.stdout.splitlines()[-1])))
+    return sum(shape.values for shape in shapes), shapes
 
 
 def findings_as_json(findings: Findings) -> protocol.Message:

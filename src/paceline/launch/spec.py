@@ -6,12 +6,13 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from paceline.codecs import COMPRESSIONS
 from paceline.errors import InputError
 from paceline.flags import flag_name, option
 from paceline.launch.hosts import MAX_WORKERS, MAX_WORKERS_PER_HOST
+from paceline.plan.options import Options
 from paceline.runtime.sitehook import REPLACE_DDP_VARIABLE
 from paceline.text import read_small_text
 
@@ -138,6 +139,8 @@ class JobFlags:
     min_workers: int | None = option("Restart with as few as M workers. By default, all are needed.", "M", low=1)
     replace_ddp: bool = option("Put paceline in the place of torch's DistributedDataParallel.", default=False)
     compression: str | None = option(f"With --replace-ddp: one of {', '.join(COMPRESSIONS)}.", "NAME")
+    compression_ratio: float | None = option("With --replace-ddp: how many times fewer bytes lowrank sends.", "R")
+    uncompressed: list[str] | None = option("With --replace-ddp: send these parameters exactly. * is any text.", "NAME")
     factors: bool = option("With --replace-ddp: send factors of large Linear layers' gradients.", default=False)
     update_in_backward: bool = option("With --replace-ddp: update each layer during backward.", default=False)
     p3: bool = option("Accepted for MXNet's scripts. Gradients are always sent by priority.", default=False)
@@ -173,13 +176,20 @@ class JobFlags:
         compression = None if self.compression is None else self.compression.strip().lower()
         if compression not in (None, *COMPRESSIONS):
             raise InputError(f"--compression must be one of {', '.join(COMPRESSIONS)}, but got {self.compression!r}.")
-        options = {"compression": compression, "factors": self.factors, "update_in_backward": self.update_in_backward}
-        given = {name: value for name, value in options.items() if value}
+        options = {
+            "compression": compression,
+            "compression_ratio": self.compression_ratio,
+            "uncompressed": self.uncompressed or None,
+            "factors": self.factors or None,
+            "update_in_backward": self.update_in_backward or None,
+        }
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if given and not self.replace_ddp:
             raise InputError(
                 f"{flag_name(next(iter(given)))} is an option of --replace-ddp. Add that flag or, if this one is "
                 "meant for your script or recipe, put it after the command."
             )
+        Options(**given)  # so that a mistake is reported once, before any worker starts
         return {REPLACE_DDP_VARIABLE: json.dumps(given)} if self.replace_ddp else {}
 
 

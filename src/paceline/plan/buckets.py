@@ -11,13 +11,17 @@ from typing import NamedTuple
 ALIGNMENT_BYTES = 64
 
 _SLICES_IN_A_MODEL = 16
+_LEAST_COMPRESSED_BYTES = 2**16  # Each slice also costs a few kB of headers and acknowledgements.
 
 
 class GradientSpec(NamedTuple):
     parameter: int
     size_bytes: int
     kind: Hashable  # only gradients of one kind share a bucket
-    alignment_bytes: int = ALIGNMENT_BYTES  # the same within a kind
+    # These are the same within a kind.
+    slice_bytes: int
+    alignment_bytes: int = ALIGNMENT_BYTES
+    may_be_cut: bool = True
 
 
 @dataclass
@@ -25,7 +29,7 @@ class BucketSpec:
     """One flat buffer: a run of small gradients, or a large one with the small ones that follow it."""
 
     capacity_bytes: int
-    alignment_bytes: int
+    first: GradientSpec
     size_bytes: int = 0
     offsets_bytes: dict[int, int] = field(default_factory=dict)  # by parameter
 
@@ -37,22 +41,27 @@ class SliceSpec(NamedTuple):
 
 
 def choose_slice_bytes(
-    hosts: int, model_bytes: int, *, servers: int = 0, on_gpu: bool = False, on_nccl: bool = False
+    hosts: int, model_bytes: int, *, servers: int = 0, on_gpu: bool = False, on_nccl: bool = False, ratio: float = 1.0
 ) -> int:
-    """An urgent slice waits for the one on the wire, but every slice costs processor time."""
+    """An urgent slice waits for the one on the wire, but every slice costs processor time.
+
+    `ratio` is how many times smaller compression makes a slice.
+    """
     share_bytes = _aligned(model_bytes // _SLICES_IN_A_MODEL, ALIGNMENT_BYTES)
-    if on_nccl:
-        # A GPU's host has to queue all slices in one short step, so a larger model gets larger slices, and no more.
-        return max((32 if hosts == 1 else 12) * 2**20, share_bytes)
     # A pair of hosts sends each byte only once.
     usual_bytes = (4 if hosts <= 2 else 2) * 2**20
-    if servers:
+    if on_nccl:
+        # A GPU's host has to queue all slices in one short step, so a larger model gets larger slices, and no more.
+        size_bytes = max((32 if hosts == 1 else 12) * 2**20, share_bytes)
+    elif servers:
         # A slice goes all the way up before any of it comes down, so only several small ones fill both directions.
-        return usual_bytes if on_gpu else 2**20
-    return min(usual_bytes, max(usual_bytes // 8, share_bytes))
+        size_bytes = usual_bytes if on_gpu else 2**20
+    else:
+        size_bytes = min(usual_bytes, max(usual_bytes // 8, share_bytes))
+    return max(size_bytes, round(ratio * _LEAST_COMPRESSED_BYTES))
 
 
-def pack(forward_order: Iterable[GradientSpec], slice_bytes: int) -> list[BucketSpec]:
+def pack(forward_order: Iterable[GradientSpec]) -> list[BucketSpec]:
     """Every gradient gets a place in exactly one bucket. Buckets come in the order that forward needs them."""
     buckets: list[BucketSpec] = []
     filling: dict[Hashable, BucketSpec] = {}
@@ -62,9 +71,9 @@ def pack(forward_order: Iterable[GradientSpec], slice_bytes: int) -> list[Bucket
         bucket = filling.get(gradient.kind)
         if bucket is None or bucket.size_bytes + size_bytes > bucket.capacity_bytes:
             # Nothing hides the first bucket's transfer, and only the layers before it hide a later one's.
-            usual_bytes = min(slice_bytes, max(slice_bytes // 8, 4 * packed_bytes))
+            usual_bytes = min(gradient.slice_bytes, max(gradient.slice_bytes // 8, 4 * packed_bytes))
             capacity_bytes = max(usual_bytes, size_bytes + usual_bytes // 8)
-            bucket = filling[gradient.kind] = BucketSpec(capacity_bytes, gradient.alignment_bytes)
+            bucket = filling[gradient.kind] = BucketSpec(capacity_bytes, gradient)
             buckets.append(bucket)
         bucket.offsets_bytes[gradient.parameter] = bucket.size_bytes
         bucket.size_bytes += size_bytes
@@ -72,12 +81,13 @@ def pack(forward_order: Iterable[GradientSpec], slice_bytes: int) -> list[Bucket
     return buckets
 
 
-def cut(buckets: list[BucketSpec], slice_bytes: int) -> list[SliceSpec]:
-    """Even slices of about `slice_bytes` that cover the buckets. A lower index means a higher priority."""
+def cut(buckets: list[BucketSpec]) -> list[SliceSpec]:
+    """Even slices of about their `slice_bytes` that cover the buckets. A lower index means a higher priority."""
     slices = []
     for index, bucket in enumerate(buckets):
-        count = max(1, round(bucket.size_bytes / max(slice_bytes, bucket.alignment_bytes)))
-        edges = [_aligned(bucket.size_bytes * part // count, bucket.alignment_bytes) for part in range(count + 1)]
+        *_, slice_bytes, alignment_bytes, may_be_cut = bucket.first
+        count = max(1, round(bucket.size_bytes / max(slice_bytes, alignment_bytes))) if may_be_cut else 1
+        edges = [_aligned(bucket.size_bytes * part // count, alignment_bytes) for part in range(count + 1)]
         slices += [SliceSpec(index, start, stop - start) for start, stop in pairwise(edges)]
     return slices
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
+from paceline.codecs import BYTES_PER_VALUE, LOSS_PERCENT, MILDEST_FIRST
 
 # The wire hides behind forward too, which takes half as long as backward. A tenth more is not worth a harsher codec.
 _HIDDEN_PER_BACKWARD = 1.5 * 1.1
@@ -38,6 +38,13 @@ def max_factor_rows(outputs: int, inputs: int, value_bytes: int, links: Links, c
 
 
 def choose_compression(wire_seconds_with: Callable[[str], float], backward_seconds: float) -> str:
-    """The mildest compression whose traffic a step hides, or else the strongest."""
+    """Of those whose traffic a step hides, the one that loses least. If none is hidden, the one that sends least."""
     hidden_seconds = max(_HIDDEN_PER_BACKWARD * backward_seconds, _NEGLIGIBLE_SECONDS)
-    return next((name for name in MILDEST_FIRST if wire_seconds_with(name) <= hidden_seconds), MILDEST_FIRST[-1])
+    return min(MILDEST_FIRST, key=lambda name: max(wire_seconds_with(name), hidden_seconds))
+
+
+def describe_cost(compression: str) -> str:
+    """A clause to follow the name of a compression. It is empty if that loses nothing."""
+    if compression not in LOSS_PERCENT:
+        return ""
+    return f", which is lossy (in our tests, it changed a small GPT's final loss by {LOSS_PERCENT[compression]:+.1f}%)"

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
 from paceline.plan.buckets import choose_slice_bytes, link_load
+from paceline.plan.choice import describe_cost
+from paceline.plan.treatment import TensorShape, choose_treatments
 
 PREDICTED_HOSTS = (8, 16, 32, 64, 128, 256)
 PAYLOAD_SHARE = 0.95
@@ -28,6 +30,13 @@ class Workload(NamedTuple):
     step_seconds: float
     accumulation: int = 1
     """The number of batches in an optimizer step. Their gradients are exchanged once."""
+    shapes: Sequence[TensorShape] = ()
+    """Of the parameters, if they are known. Low-rank factors of large matrices save more than is assumed otherwise."""
+
+    def compressed_bytes(self, compression: str) -> float:
+        if self.shapes:
+            return sum(treatment.sent_bytes for treatment in choose_treatments(self.shapes, compression))
+        return self.gradient_bytes * BYTES_PER_VALUE.get(compression, 4) / 4
 
     @property
     def accumulating_seconds(self) -> float:
@@ -86,7 +95,7 @@ def ddp_seconds(workload: Workload, cluster: Cluster, compression: str = "none")
     """
     if cluster.hosts == 1:
         return workload.accumulating_seconds + workload.step_seconds
-    sent_bytes = link_load(cluster.workers, servers=0) * _compressed_bytes(workload, compression)
+    sent_bytes = link_load(cluster.workers, servers=0) * workload.compressed_bytes(compression)
     hops = 2 * (cluster.workers - 1) * math.ceil(workload.gradient_bytes / _DDP_BUCKET_BYTES)
     wire_seconds = _carrying_seconds(cluster, sent_bytes, hops, _DDP_CHANNELS)
     last_share = min(_DDP_BUCKET_BYTES / workload.gradient_bytes, 1) / 2
@@ -139,13 +148,13 @@ def _compress(workload: Workload, machines: Sequence[Machine]) -> Remedy:
         if (prediction := predict(workload, machines, name)).wire_seconds <= workload.step_seconds:
             break
     return Remedy(
-        f"use --compression {name}, or compression={name!r} in parallelize, which is lossy",
+        f"use --compression {name}, or compression={name!r} in parallelize{describe_cost(name)}",
         prediction.samples_per_second,
     )
 
 
 def _wire_seconds(workload: Workload, cluster: Cluster, compression: str) -> float:
-    sent_bytes = link_load(cluster.hosts, cluster.servers) * _compressed_bytes(workload, compression)
+    sent_bytes = link_load(cluster.hosts, cluster.servers) * workload.compressed_bytes(compression)
     # A ring passes a slice from host to host, twice round. Owners and servers take it there and back.
     is_ring = compression == "none" and cluster.servers < cluster.hosts
     hops = (2 * (cluster.hosts - 1) if is_ring else 2) * math.ceil(
@@ -158,7 +167,3 @@ def _carrying_seconds(cluster: Cluster, sent_bytes: float, hops: int, channels: 
     """While one channel waits for a hop, the others can fill the link."""
     sending_seconds = 8 * sent_bytes / cluster.bits_per_second
     return max(sending_seconds, (sending_seconds + hops * cluster.latency_seconds) / channels)
-
-
-def _compressed_bytes(workload: Workload, compression: str) -> float:
-    return workload.gradient_bytes * (1 if compression == "none" else BYTES_PER_VALUE[compression] / 4)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 from paceline.codecs import COMPRESSIONS
 from paceline.errors import InputError
 from paceline.flags import flag, flag_name, parse_numbers
+from paceline.plan.options import Options
 
 _STORES = ("local", "device", "nccl", "dist_sync", "dist_device_sync", "dist_sync_device", "dist_async")
 _CURVES = ("pow2", "cosine")
@@ -91,6 +92,7 @@ class TrainingOptions(_Options):
     update_on_kvstore: bool = flag(False, "Run the optimizer and the schedule on the servers.", bare=True)
     max_staleness: int | None = flag(None, "With dist_async, drop a gradient that missed more updates than this.", 0)
     compression: str | None = flag(None, f"Gradient compression: {', '.join(COMPRESSIONS)}.  [default: none]")
+    compression_ratio: float | None = flag(None, "How many times fewer bytes lowrank sends.  [default: 64]")
     gc_type: str | None = flag(None, "MXNet's name for --compression.")
     gc_threshold: float | None = flag(None, "The threshold of 2bit with --update-on-kvstore.  [default: 0.5]", 1e-12)
 
@@ -206,6 +208,7 @@ class TrainingOptions(_Options):
         self.require_choice("gc_type", COMPRESSIONS)
         if self.gc_type not in (None, "none", self.codec):
             raise InputError(f"--gc-type {self.gc_type} contradicts --compression {self.codec}. Pass only one.")
+        Options(self.codec, compression_ratio=self.compression_ratio)
         if self.max_staleness is not None and not self.asynchronous:
             raise InputError("--max-staleness applies only to --kv-store dist_async. Remove the flag.")
         if self.gc_threshold is not None and not (self.updates_on_store and self.codec == "2bit"):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
 from paceline.plan.buckets import link_load
+from paceline.plan.choice import describe_cost
 from paceline.recording import RankRecord, Step
 from paceline.report.training_run import Metrics
 
@@ -271,7 +272,8 @@ def _send_less(records: list[RankRecord], overload: float | None) -> str:
     if codec := _choose_codec(first, overload):
         advice = f"use --compression {codec}" if _is_recipe(first) else f'pass compression="{codec}"'
         advice += "" if _is_recipe(first) else f" (with --replace-ddp, --compression {codec})"
-        return f"{', or '.join(exact)}; failing that, {advice}, which rounds the gradients"
+        cost = (describe_cost(codec) if first.updater == "engine" else "") or ", which is lossy"
+        return f"{', or '.join(exact)}; failing that, {advice}{cost}"
     return ", or ".join(exact)
 
 
@@ -282,7 +284,7 @@ def _choose_codec(record: RankRecord, overload: float | None) -> str | None:
     if not (smaller := [name for name, size in sizes.items() if size < present]):
         return None
     if record.updater != "engine":
-        return smaller[-1]  # The key-value store has only 2bit.
+        return "2bit" if "2bit" in smaller else None  # The key-value store has no other.
     if overload is None:
         return "auto"
     return next((name for name in smaller if present / sizes[name] >= overload), smaller[-1])

@@ -115,6 +115,7 @@ class EngineUpdater(Updater):
             task.predictor.model,
             make_optimizer(task, options),
             compression=options.codec,
+            compression_ratio=options.compression_ratio,
             factors=True,
             max_grad_norm=options.max_grad_norm,
         )

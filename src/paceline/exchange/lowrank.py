@@ -1,0 +1,80 @@
+"""The exchange for `compression="lowrank"`: the hosts agree on scales, and then sum each matrix's coded factors."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.codecs import BLOCK, LOW_RANK
+from paceline.codecs.formats import unrotate
+from paceline.codecs.lowrank import LowRankCoder, Matrix
+from paceline.comm.groups import Group
+from paceline.exchange.base import Context, Reduced
+from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.exchange.coded import CodedAllReduce
+from paceline.exchange.compression import GradientSlice
+
+_WARM_UP_ROUNDS = 2  # Random bases would miss most of the first gradient, and Adam would take a full step anyway.
+
+
+class LowRank(CodedAllReduce):
+    cuts_buckets = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._coders: dict[str, LowRankCoder] = {}  # by the slice's key
+        self._unstarted: set[str] = set()
+        self._states: dict[str, list[Tensor]] = {}  # by the parameter's name; views of its coder's, while it has one
+
+    def select(self, remaining: Set[int]) -> Set[int]:
+        return self.context.compression.sent_by(LOW_RANK) & remaining
+
+    def assign(self, slices: Sequence[BucketSlice]) -> None:
+        self._coders, self._unstarted = {}, set()
+        for piece in slices if self.context.topology.is_leader else ():
+            coder = self._coders[piece.key] = self._make_coder(piece.bucket)
+            for index, state in zip(piece.bucket.members, coder.states(), strict=True):
+                earlier = self._states.get(name := self.context.names[index], [])
+                if [tensor.shape for tensor in earlier] == [tensor.shape for tensor in state]:
+                    for tensor, values in zip(state, earlier, strict=True):
+                        tensor.copy_(values)
+                else:
+                    self._unstarted.add(piece.key)
+                self._states[name] = state
+
+    def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
+        """This leaves nothing to gather, since a norm needs all of a matrix's factors."""
+        assert part.coding is not None and part.residual is not None
+        coder, residual = self._coders[part.key], part.residual
+        warm_up_rounds = _WARM_UP_ROUNDS if part.key in self._unstarted else 0
+        self._unstarted.discard(part.key)
+        with torch.autocast(residual.device.type, enabled=False):
+            sizes = coder.measure(part.values, residual, part.coding.residual_scale)
+            for rounds_left in reversed(range(1 + warm_up_rounds)):
+                leaders.maximise(summary := coder.summarise(sizes))
+                scales = coder.agree(summary)
+                sums, sent = self._sum_factors(coder.project(residual, scales), part, leaders)
+                if not rounds_left:
+                    coder.subtract(sent, scales, residual)
+                    coder.expand(sums, scales, part.values)
+                coder.update_bases(sums)
+        return Reduced.everywhere(len(part.values), leaders)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: [tensor.to("cpu", copy=True) for tensor in state] for name, state in self._states.items()}
+        return {"low_rank": states} if states else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._states = dict(state.get("low_rank", {}))
+
+    def _make_coder(self, bucket: Bucket) -> LowRankCoder:
+        shapes, treatments = self.context.compression.shapes, self.context.compression.treatments
+        matrices = [Matrix(bucket.spans[i].start, *shapes[i].as_matrix(), treatments[i].rank) for i in bucket.members]
+        return LowRankCoder(matrices, self.context.comm.device)
+
+    def _sum_factors(self, factors: Tensor, part: GradientSlice, leaders: Group) -> tuple[Tensor, Tensor]:
+        """The decoded sums, and this host's share in them, which differs from its factors by the codec's errors."""
+        sums, errors = factors.clone(), torch.zeros_like(factors)
+        super().reduce_across_hosts(part._replace(values=sums, residual=errors), leaders).gather(leaders)
+        return sums, factors.sub_(unrotate(errors.view(-1, BLOCK)).flatten())

@@ -1,0 +1,101 @@
+"""How each gradient is sent under a `compression`: whole, through a codec, or as low-rank factors.
+
+That follows from the tensors' shapes alone, so all ranks and all runs agree on it.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from paceline.codecs import BLOCK, BYTES_PER_VALUE, DEFAULT_RATIO, LOW_RANK, SPECS
+
+FACTOR_CODEC = "int4"
+"""For the low-rank factors. Twice the rank at half the bits trains no better, and doubles the arithmetic."""
+VECTOR_CODECS = ("int8", "int4")
+"""Biases and the weights of normalisations are small, and training is sensitive to errors in them."""
+MOST_RANK = 128
+"""Of each side. Beyond it, float32 could not hold the exact product that keeps the replicas equal."""
+
+_LEAST_RANK = 4
+_VECTORS_SHARE = 0.02  # of all values, so that a model with huge vectors is still compressed
+_VECTORS_BYTES_SHARE = 0.1  # beyond which they take the second of their codecs
+_WITHOUT_LOW_RANK = "2bit"
+# A gradient's useful rank grows more slowly than its width. So above this break-even rank, which is that of a
+# 256 x 256 matrix, the rank grows only with its square root.
+_FULL_BUDGET_RANK = 128
+
+
+class TensorShape(NamedTuple):
+    sizes: Sequence[int]
+    """In the order of memory, the outermost first. Complex values count as a flat run of real ones."""
+    value_bytes: int = 4
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def is_vector(self) -> bool:
+        return sum(size > 1 for size in self.sizes) <= 1
+
+    def as_matrix(self) -> tuple[int, int]:
+        """The rows and columns of the squarest matrix that the same memory can be viewed as."""
+        rows = min(accumulate(self.sizes, int.__mul__), key=lambda rows: max(rows, self.values // rows))
+        return rows, self.values // rows
+
+
+class Treatment(NamedTuple):
+    method: str
+    """A codec's name, "lowrank" or "none"."""
+    sent_bytes: float
+    rank: int = 0
+
+
+def choose_treatments(
+    shapes: Sequence[TensorShape],
+    compression: str,
+    *,
+    ratio: float = DEFAULT_RATIO,
+    uncompressed: Collection[int] = (),
+    finer_vectors: bool = True,
+) -> list[Treatment]:
+    def choose(index: int, shape: TensorShape) -> Treatment:
+        if compression == "none" or index in uncompressed:
+            return Treatment("none", shape.values * shape.value_bytes)
+        if compression != LOW_RANK:
+            return _coded(shape, compression)
+        return _as_low_rank(shape, ratio) or _coded(shape, _WITHOUT_LOW_RANK)
+
+    treatments = [choose(index, shape) for index, shape in enumerate(shapes)]
+    finest, coarser = VECTOR_CODECS
+    if finer_vectors and BYTES_PER_VALUE.get(compression, math.inf) < BYTES_PER_VALUE[finest]:
+        vectors = _find_small_vectors(shapes).difference(uncompressed)
+        most_bytes = _VECTORS_BYTES_SHARE * sum(treatment.sent_bytes for treatment in treatments)
+        codec = finest if sum(_coded(shapes[index], finest).sent_bytes for index in vectors) <= most_bytes else coarser
+        for index in vectors:
+            treatments[index] = _coded(shapes[index], codec)
+    return treatments
+
+
+def _coded(shape: TensorShape, codec: str) -> Treatment:
+    return Treatment(codec, math.ceil(shape.values / BLOCK) * SPECS[codec].block_bytes)
+
+
+def _as_low_rank(shape: TensorShape, ratio: float) -> Treatment | None:
+    """Each row and column costs a byte for its scale, and a value for each rank. None if that saves nothing."""
+    if shape.is_vector or not shape.values:
+        return None
+    rows, columns = shape.as_matrix()
+    break_even_rank, factor_bytes = rows * columns / (rows + columns), BYTES_PER_VALUE[FACTOR_CODEC]
+    line_bytes = 4 / ratio * min(break_even_rank, math.sqrt(break_even_rank * _FULL_BUDGET_RANK))
+    rank = min(max(int((line_bytes - 1) / factor_bytes), _LEAST_RANK), MOST_RANK, min(rows, columns) // 4)
+    treatment = Treatment(LOW_RANK, (rows + columns) * (1 + rank * factor_bytes), rank)
+    saves = treatment.sent_bytes < _coded(shape, _WITHOUT_LOW_RANK).sent_bytes
+    return treatment if rank >= _LEAST_RANK and saves else None
+
+
+def _find_small_vectors(shapes: Sequence[TensorShape]) -> set[int]:
+    vectors = sorted((shape.values, index) for index, shape in enumerate(shapes) if shape.is_vector)
+    totals, most = accumulate(values for values, _ in vectors), _VECTORS_SHARE * sum(shape.values for shape in shapes)
+    return {index for (_, index), total in zip(vectors, totals, strict=True) if total <= most}
