@@ -5,11 +5,14 @@ import json
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from paceline.bench import results
+from paceline.bench.emulation import emulated_launch_command
+from paceline.bench.suite import Link
 from tests.launch.runs import User, finish, wait_until
 from tests.support import needs
 from tests.support.cluster import ssh_cluster
@@ -33,6 +36,23 @@ def write_suite(user, settings, shapes="two = { workers = 2 }", **scripts):
 
 def rows_of(user):
     return results.read_run(user.folder / "run").rows
+
+
+@pytest.mark.cluster
+def test_an_emulated_link_has_the_round_trip_that_it_was_given():
+    needs.root()
+    needs.programs("ip", "tc")
+    program = """
+import os, socket, time
+if os.environ["RANK"] == "1":
+    for _ in range(2):  # The first also asks for the peer's Ethernet address. The closed port answers at once.
+        start = time.perf_counter()
+        socket.socket().connect_ex(("10.0.0.1", 9))
+    print("seconds", time.perf_counter() - start)
+"""
+    command = emulated_launch_command(Link.parse("9mbit+400ms"), 2, 0, [sys.executable, "-c", program])
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    assert 0.4 <= float(printed.split("seconds")[1]) < 0.8
 
 
 @pytest.mark.cluster

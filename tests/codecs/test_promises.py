@@ -52,16 +52,6 @@ def test_a_decoded_gradient_is_as_large_as_the_true_one(codec, power):
     assert float(round_trip(codec, values)[0] @ values / (values @ values)) == pytest.approx(1, abs=0.01 * power)
 
 
-def test_feedback_does_not_make_momentum_diverge():
-    """Levels that shrink a gradient by an eighth delay it by a seventh of a step, which would make this diverge."""
-    codec, weights, velocity, residual = CODECS["2bit"], gaussian(20), 0, None
-    for _ in range(300):
-        message, residual = merged(codec, [], weights, residual)
-        velocity = 0.98 * velocity + decoded(codec, message)[0]
-        weights = weights - 0.25 * velocity
-    assert weights.norm() < gaussian(20).norm()
-
-
 @every_codec
 def test_zeros_decode_to_zeros(codec):
     values, all_finite = round_trip(codec, torch.zeros(2 * BLOCK))

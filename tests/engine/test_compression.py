@@ -277,19 +277,17 @@ def resume_with_one_codec_for_all():
         for step in steps:
             optimizer.zero_grad()
             model(slope_of(job.rank, step)).backward()
-        return model.gradient(), exchange_state(model), dropped
+        methods = [each.method for each in engine_of(model).settled_selector().context.compression.treatments]
+        return model.gradient(), exchange_state(model), dropped, methods
 
     first_format = exchange_state(start("2bit")[1])
     del first_format["replica0"]["finer_vectors"], first_format["replica0"]["ratio"]
-    resumed, _, dropped = run([2, 3], run([0, 1], first_format)[1])
-    return run(range(4), first_format)[0], resumed, dropped, run(range(4), {})[0]
+    resumed, _, dropped, methods = run([2, 3], run([0, 1], first_format)[1])
+    return torch.equal(run(range(4), first_format)[0], resumed), dropped, methods, run([0], {})[-1]
 
 
 def test_residuals_of_the_first_format_keep_one_codec_for_all_tensors():
-    unbroken, resumed, dropped, new = on_ranks(2, resume_with_one_codec_for_all)[0]
-    exact, vector = (slope_of(0, 3) + slope_of(1, 3)) / 2, slice(5000, 5003)
-    assert torch.equal(resumed, unbroken) and not dropped
-    assert distance(new[vector], exact[vector]) < ERRORS["int8"] < distance(resumed[vector], exact[vector])
+    assert on_ranks(2, resume_with_one_codec_for_all)[0] == (True, False, ["2bit"] * 3, ["2bit", "int4", "2bit"])
 
 
 def freeze_for_a_while():

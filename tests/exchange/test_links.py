@@ -70,6 +70,30 @@ sent = {name: bytes_in_a_step(compression=name) for name in ("none", "int8", "2b
 print(json.dumps([sent | {"factors": bytes_in_a_step(factors=True)}, log.getvalue()]))
 """
 
+DISTANT_WORKER = """
+import hashlib, json, torch, paceline
+from paceline.comm import communicator
+from paceline.engine.registry import engine_of
+
+def train(compression):
+    torch.manual_seed(job.rank)
+    model = torch.nn.Sequential(torch.nn.Embedding(3000, 100), *(torch.nn.Linear(100, 100) for _ in range(3)))
+    model, optimizer = paceline.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), compression=compression)
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.randint(3000, (9,))).square().sum().backward()
+        channels = engine_of(model).step.gradients.layout.plan.channels
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    return hashlib.sha256(weights.numpy().tobytes()).hexdigest(), channels, engine_of(model).sync._comm.has_latency
+
+job = paceline.init("cpu")
+noticed = [train(name) for name in ("none", "2bit", "lowrank")]
+communicator.LONG_ROUND_TRIP_SECONDS = 99
+print(json.dumps([noticed, [train(name) for name in ("none", "2bit", "lowrank")]]))
+"""
+
 
 @pytest.fixture
 def network():
@@ -114,3 +138,12 @@ def test_a_host_of_two_workers_sends_what_one_would_and_auto_measures_the_link(n
         assert 1 < sent[compression] / (2**20 * value_bytes) < 1.15
     assert sent["factors"] < sent["none"] / 20
     assert 5 < int(re.search(r"at (\d+) Mb/s", note)[1]) < 50
+
+
+@pytest.mark.cluster
+def test_a_long_round_trip_is_noticed_and_no_bit_changes():
+    with emulated_network(2, delay_ms=4) as network:
+        results = run_on_hosts(network, [0, 1, 1], DISTANT_WORKER)
+    assert results == [results[0]] * 3
+    for (weights, channels, noticed), (expected, _, noticed_too) in zip(*results[0], strict=True):
+        assert (weights, channels >= 4, noticed, noticed_too) == (expected, True, True, False)

@@ -1,6 +1,7 @@
 import pytest
 
 from paceline.plan.cost import Cluster, Machine, Workload, ddp_seconds, paceline_seconds, predict, remedies
+from paceline.plan.treatment import TensorShape
 
 # 100 MB of gradients cross each link of a ring of four 1.5 times, which takes 1.2 s at 1 Gb/s.
 FOUR = [Machine(name, 1, 1e9) for name in "abcd"]
@@ -49,6 +50,19 @@ def test_latency_slows_a_long_ring_but_neither_a_short_one_nor_owners():
     assert step(256, "bf16") == pytest.approx(0.04 * 510 / 256)
 
 
+def test_a_long_round_trip_delays_only_the_first_slice():
+    near, far = (Cluster(4, 4, 1e8, latency_seconds=seconds) for seconds in (0, 0.05))
+    assert paceline_seconds(workload(1), far, "2bit") == pytest.approx(
+        paceline_seconds(workload(1), near, "2bit") + 0.1
+    )
+
+
+def test_low_rank_factors_of_known_shapes_take_less_than_is_assumed_of_unknown_ones():
+    known = workload(0.001)._replace(shapes=[TensorShape((1000, 1000))] * 25)
+    assert predict(workload(0.001), FOUR, "lowrank").wire_seconds == pytest.approx(1.2 / 64)
+    assert predict(known, FOUR, "lowrank").wire_seconds == pytest.approx(1.2 / 128, rel=0.03)
+
+
 def test_a_hidden_network_needs_no_remedy():
     assert remedies(workload(2), FOUR) == []
 
@@ -59,7 +73,9 @@ def test_even_links_call_for_the_smallest_multiple_of_the_batch_that_hides_them(
     assert remedy.samples_per_second == pytest.approx(4 * 32 / 0.5, rel=0.03)
 
 
-@pytest.mark.parametrize(("step_seconds", "codec"), [(0.7, "bf16"), (0.5, "int8"), (0.2, "int4"), (0.1, "2bit")])
+@pytest.mark.parametrize(
+    ("step_seconds", "codec"), [(0.7, "bf16"), (0.5, "int8"), (0.2, "int4"), (0.1, "2bit"), (0.05, "lowrank")]
+)
 def test_the_last_remedy_is_the_mildest_codec_that_hides_the_wire(step_seconds, codec):
     remedy = remedies(workload(step_seconds), FOUR)[-1]
     assert f"--compression {codec}," in remedy.advice

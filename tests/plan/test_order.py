@@ -113,3 +113,13 @@ def test_sending_only_at_the_triggers_takes_no_longer(timings):
     for index in order_of(plan):
         now = max(now, min(look for look in looks if look >= ready[index])) + wire[index]
     assert now - max(ready) == pytest.approx(plan.tail_seconds)
+
+
+@pytest.mark.parametrize(("enough", "tried"), [(4, [4, 8]), (16, [4, 8, 16, 32])])
+def test_with_latency_channels_double_for_as_long_as_that_gains_a_lot(enough, tried):
+    tuner, found = Tuner([100] * 64, (4, 8, 16, 32)), []
+    while (plan := tuner.next_plan()) and tuner.is_trying:
+        found.append(plan.channels)
+        seconds_per_byte = 1 / min(plan.channels, 1.1 * enough)
+        tuner.observe(Measurement(plan.channels, seconds_per_byte, range(64, 0, -1)))
+    assert (found, plan.channels) == (tried, enough)

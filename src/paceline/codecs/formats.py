@@ -88,7 +88,7 @@ class Scaled(Format):
     gain = 1.0
     """The levels are decoded this much larger than they were chosen, so that a decoded block is unbiased.
 
-    Error feedback would deliver the rest a step late, and even a small delay makes momentum oscillate.
+    Otherwise error feedback delivers part of every gradient a step late, which slows training with momentum.
     """
 
     def __init__(self) -> None:

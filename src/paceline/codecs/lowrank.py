@@ -16,7 +16,7 @@ from torch import Tensor
 from paceline.codecs import BLOCK
 
 GAIN = 1.15
-"""What the bases miss arrives late, which makes momentum oscillate. Sending more of the rest offsets that."""
+"""What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
 
 _VARIANCE_DECAY = 0.9
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23  # of float32
@@ -45,6 +45,8 @@ class LowRankCoder:
         self._lengths = [length for matrix in matrices for length in (matrix.rows, matrix.columns)]
         self._shapes = [(matrix.rank, length) for matrix in matrices for length in (matrix.rows, matrix.columns)]
         self._sizes = list(map(math.prod, self._shapes))
+        self.blocks = math.ceil(sum(self._sizes) / BLOCK)
+        """How many of a codec's blocks the factors fill."""
         # This host's running mean square of each row, and of each column once the rows are scaled.
         self._variances = torch.zeros(sum(self._lengths), dtype=torch.float32, device=device)
         self._random = torch.cat([_random_basis(*shape).flatten() for shape in self._shapes]).to(device)
@@ -91,7 +93,7 @@ class LowRankCoder:
 
     def project(self, residual: Tensor, scales: Tensor) -> Tensor:
         """This host's factors, padded to whole blocks."""
-        factors = residual.new_zeros(math.ceil(len(self._bases) / BLOCK) * BLOCK)
+        factors = residual.new_zeros(self.blocks * BLOCK)
         inverses = self._lines(_reciprocal(scales) * math.sqrt(GAIN))
         for matrix, (rows, columns), (u, v), (left, right) in zip(
             self._views(residual), inverses, self._basis_sides, self._sides(factors), strict=True

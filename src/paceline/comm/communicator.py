@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import timeit
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from paceline.comm.executor import SerialExecutor, Work
 from paceline.comm.groups import CollectiveGroup, Group, MessageGroup, NcclGroup
 from paceline.comm.watchdog import StepWatchdog
 from paceline.errors import PacelineError
+from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
 from paceline.runtime.job import identify_machine
 from paceline.server import server_count
@@ -32,6 +34,7 @@ Partition = tuple[tuple[int, ...], ...]
 FEW_RANKS = 4
 """With more, one connection to each peer can fill a link, so channels share their connections and some threads."""
 
+_PINGS = 5
 _communicator_numbers: defaultdict[str | None, Iterator[int]] = defaultdict(itertools.count)  # by the group's name
 # Those of closed communicators, by the job's default group and their name. Destroying one needs all ranks at once, but
 # a model may be collected at a different time on each. So the next communicator takes them over.
@@ -127,7 +130,7 @@ class Communicator:
         self._timeout = _torch.timeout_of(group, device)
         self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
         self._idle_nccl_groups = _idle_nccl_groups.setdefault(dist.group.WORLD, {}) if self.has_nccl else {}
-        self.hosts, self._nccl_groups = self._meet_peers()
+        self.hosts, self.has_latency, self._nccl_groups = self._meet_peers()
         self._group_numbers = itertools.count()
         self._executors: list[SerialExecutor] = []
         self._nccl_executor: SerialExecutor | None = None
@@ -185,15 +188,19 @@ class Communicator:
         if self._nccl_groups:
             self._idle_nccl_groups[self.name], self._nccl_groups = self._nccl_groups, {}
 
-    def _meet_peers(self) -> tuple[Partition, dict[Partition, Any]]:
-        """The ranks of each host, in order, and NCCL groups that are idle on all ranks."""
-        self._store.set(f"peer/{self.rank}", json.dumps([identify_host(), list(self._idle_nccl_groups)]))
-        peers = list(map(json.loads, self._store.multi_get([f"peer/{rank}" for rank in range(self.world_size)])))
+    def _meet_peers(self) -> tuple[Partition, bool, dict[Partition, Any]]:
+        """The ranks of each host, whether any has a long round trip, and NCCL groups that are idle on all ranks."""
+        pings = (timeit.timeit(partial(self._store.check, ["peer/0"]), number=1) for _ in range(_PINGS))
+        is_far = all(seconds > LONG_ROUND_TRIP_SECONDS for seconds in pings)
+        self._store.set(f"peer/{self.rank}", json.dumps([identify_host(), is_far, list(self._idle_nccl_groups)]))
+        peers = self._store.multi_get([f"peer/{rank}" for rank in range(self.world_size)])
+        identities, are_far, idle_names = zip(*map(json.loads, peers), strict=True)
         hosts = defaultdict(list)
-        for rank, (identity, _) in enumerate(peers):
+        for rank, identity in enumerate(identities):
             hosts[identity].append(rank)
-        idle = set.intersection(*(set(names) for _, names in peers))
-        return tuple(map(tuple, hosts.values())), self._idle_nccl_groups.pop(min(idle)) if idle else {}
+        idle = set.intersection(*map(set, idle_names))
+        nccl_groups = self._idle_nccl_groups.pop(min(idle)) if idle else {}
+        return tuple(map(tuple, hosts.values())), len(hosts) > 1 and any(are_far), nccl_groups
 
     def _add_executor(self, kind: str, device: torch.device | None, *, threaded: bool) -> SerialExecutor:
         self._executors.append(SerialExecutor(kind, device, threaded=threaded, number=len(self._executors)))
@@ -218,7 +225,8 @@ class Communicator:
         number, ranks = next(self._group_numbers), self._own_part(partition)
         if ranks is None:
             return None
-        key = number if len(ranks) <= FEW_RANKS else (ranks, traffic)
+        # TCP shrinks an idle connection's window, and needs several round trips to grow it again.
+        key = number if len(ranks) <= FEW_RANKS and not self.has_latency else (ranks, traffic)
         if key not in self._shared_backends:
             self._shared_backends[key] = self._connect_gloo(number, ranks, threads=0)
         return MessageGroup(self._shared_backends[key], number)

@@ -115,6 +115,7 @@ class MessageGroup(Group):
         self._own_tag = number << _TAG_BITS
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         """Each rank starts with another peer, so that no link gets everything at once."""
+        self._expected: dict[int, Callable[[], Tensor]] = {}  # by tag
 
     def send(self, values: Tensor, peer: int, tag: int = -1) -> Any:
         """Returns a handle to wait for. The tags from 0 are the caller's. Messages of one tag arrive in order."""
@@ -122,6 +123,18 @@ class MessageGroup(Group):
 
     def receive(self, values: Tensor, peer: int, tag: int = -1) -> Any:
         return self._backend.recv([values], peer, self._own_tag + 1 + tag)
+
+    def expect(self, like: Tensor, tag: int) -> None:
+        """Start the next `receive_from_all` of this tag now. Gloo sends nothing until it has heard of the receive."""
+        self._expected[tag] = self.receive_from_all(like, tag)
+
+    def receive_from_all(self, like: Tensor, tag: int) -> Callable[[], Tensor]:
+        """Returns what waits for a flat tensor from each peer, and gives them stacked by rank."""
+        if tag in self._expected:
+            return self._expected.pop(tag)
+        versions = like.new_empty(len(self.peers), len(like))
+        senders = zip(sorted(self.peers), versions, strict=True) if len(like) else ()
+        return partial(_once_arrived, versions, [self.receive(version, peer, tag) for peer, version in senders])
 
     def all_reduce(self, values: Tensor) -> None:
         self._combine(values, Tensor.add_)

@@ -118,9 +118,9 @@ class GradientSync:
             self.hooks.check_still_attached()
         if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
             self._optimizer_steps += 1
-        self.consistency.take_digest()
         self.step.close_norms()
         self.step.vote = self._vote(steps=True) or self.step.vote
+        self.consistency.take_digest()
 
     def settled_selector(self) -> ExchangeSelector:
         """With all that the ranks know of the last step taken in, so that every rank's is in the same state."""

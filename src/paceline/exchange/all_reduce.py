@@ -36,6 +36,15 @@ class HierarchicalExchange(Exchange[GradientSlice]):
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """Like `reduce`, among the hosts' leaders alone."""
 
+    def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
+        """A tensor like those that this rank will get in the reduce phase, if their size is known beforehand."""
+        return None
+
+    def expect(self, piece: BucketSlice, channel: int) -> None:
+        leaders = self.context.topology.routes[channel].channel.group
+        if isinstance(leaders, MessageGroup) and (like := self.own_message(piece, leaders)) is not None:
+            leaders.expect(like, _reduce_tag(piece.priority))
+
     def is_exact(self, index: int) -> bool:
         return index in self.context.compression.sent_by("none")
 
@@ -94,6 +103,9 @@ class AllReduce(HierarchicalExchange):
     def select(self, remaining: Set[int]) -> Set[int]:
         return remaining
 
+    def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
+        return piece.values[: len(divide(len(piece.values), leaders.size)[leaders.rank])]
+
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         if isinstance(leaders, MessageGroup):
             return _reduce_by_messages(part, leaders)
@@ -111,30 +123,30 @@ class ShareMessages:
 
     def __init__(self, part: GradientSlice, shares: Sequence[Tensor], group: MessageGroup) -> None:
         self._shares, self._own, self._group, self._peers = shares, shares[group.rank], group, group.peers
-        self._reduce_tag, self._gather_tag = -2 * part.priority, -2 * part.priority + 1
+        self._reduce_tag, self._gather_tag = _reduce_tag(part.priority), _reduce_tag(part.priority) + 1
         self._unfinished: list[Any] = []
 
     def reduce(self, fill: Callable[[int], None] | None = None) -> Tensor:
         """Send each owner its share, after `fill` if given. Returns the others' versions of this rank's, by rank."""
         group, shares = self._group, self._shares
         owners = [peer for peer in self._peers if len(shares[peer])]
-        versions: Tensor = self._own.new_empty(len(self._peers), len(self._own))
-        senders = zip(sorted(self._peers), versions, strict=True) if len(self._own) else ()
+        versions = group.receive_from_all(self._own, self._reduce_tag)
         # Gloo sends nothing until it hears of the receive. A sum overwrites a version that has been sent by then.
-        arriving = [group.receive(version, peer, self._reduce_tag) for peer, version in senders]
         self._unfinished += [group.receive(shares[owner], owner, self._gather_tag) for owner in owners]
         for owner in owners:
             if fill is not None:
                 fill(owner)
             self._unfinished.append(group.send(shares[owner], owner, self._reduce_tag))
-        for work in arriving:
-            work.wait()
-        return versions
+        return versions()
 
     def gather(self) -> None:
         sums = [self._group.send(self._own, peer, self._gather_tag) for peer in self._peers if len(self._own)]
         for work in (*self._unfinished, *sums):
             work.wait()
+
+
+def _reduce_tag(priority: int) -> int:
+    return -2 * priority
 
 
 def _reduce_by_messages(part: GradientSlice, group: MessageGroup) -> Reduced:

@@ -82,6 +82,9 @@ class Exchange(abc.ABC, Generic[Part]):
     def assign(self, slices: Sequence[BucketSlice]) -> None:
         """There are new buckets, and these are this exchange's slices of them."""
 
+    def expect(self, piece: BucketSlice, channel: int) -> None:
+        """The slice is sure to be reduced on that channel in this step, and its latency is worth shortening."""
+
     def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
         """Take in this rank's version of each member. None counts as zeros."""
         bucket.fill(tensors, 1 / self.context.comm.world_size)

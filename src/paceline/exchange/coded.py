@@ -4,6 +4,7 @@ An owner never encodes its own version, so each value has one residual on each h
 gather phase. The owner does use the decoded sum, like everyone else, which keeps the replicas equal.
 """
 
+import math
 from collections.abc import Set
 from functools import partial
 
@@ -13,6 +14,7 @@ from paceline.codecs import BLOCK
 from paceline.comm.groups import CollectiveGroup, Group, MessageGroup
 from paceline.exchange.all_reduce import HierarchicalExchange, ShareMessages
 from paceline.exchange.base import Reduced
+from paceline.exchange.buckets import BucketSlice
 from paceline.exchange.compression import CodecStep, GradientSlice
 from paceline.plan.buckets import divide
 
@@ -24,12 +26,21 @@ class CodedAllReduce(HierarchicalExchange):
         compression = self.context.compression
         return frozenset() if compression.name == "none" else remaining - compression.sent_by("none")
 
+    def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
+        return self._new_message(piece, math.ceil(len(piece.values) / BLOCK), leaders)
+
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         assert part.coding is not None
         if isinstance(leaders, MessageGroup):
             return _reduce_by_messages(part, part.coding, leaders)
         assert isinstance(leaders, CollectiveGroup)
         return _reduce_by_collectives(part, part.coding, leaders)
+
+    def _new_message(self, piece: BucketSlice, blocks: int, leaders: Group) -> Tensor:
+        """For this rank's share of that many blocks."""
+        coding = self.context.compression.prepare(piece).coding
+        assert coding is not None
+        return coding.new_message(len(divide(blocks, leaders.size)[leaders.rank]))
 
 
 def _reduce_by_messages(whole: GradientSlice, coding: CodecStep, group: MessageGroup) -> Reduced:

@@ -14,6 +14,8 @@ from paceline.plan.order import Measurement, Phase, Plan, Tuner
 from paceline.plan.treatment import VECTOR_CODECS
 from paceline.runtime.collectives import checksum
 
+_URGENT_SLICES = 4  # Nothing hides the latency of those that forward needs first.
+
 
 class SliceSend(NamedTuple):
     bucket: int
@@ -83,6 +85,7 @@ class Layout:
         self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
         self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
         self.tied = {number: each for number, each in enumerate(self.exchanges) if isinstance(each, TiedEmbeddings)}
+        self._has_latency = context.comm.has_latency
         self._on_one_stream = context.comm.uses_nccl
         self._reduces_first = False
         self._adopt(self._tuner.next_plan())
@@ -113,6 +116,8 @@ class Layout:
         self.plan = plan
         sends = [SliceSend(*self.slices[send.slice], send.channel, send.phase) for send in plan.sends]
         whole = [SliceSend(*numbered) for numbered in self.whole_buckets]
+        urgent = (send for send in sends if Phase.REDUCE in send.phase and -send.piece.priority < _URGENT_SLICES)
+        self.urgent_reduces = list(urgent) if self._has_latency else []
         self.trigger_buckets: Set[int] = set(range(len(self.buckets)))
         """Each look at the gradients costs time, so in a step that is not timed the engine looks only when one of these
         is ready."""

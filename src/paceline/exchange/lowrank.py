@@ -43,6 +43,9 @@ class LowRank(CodedAllReduce):
                     self._unstarted.add(piece.key)
                 self._states[name] = state
 
+    def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
+        return self._new_message(piece, self._coders[piece.key].blocks, leaders)
+
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """This leaves nothing to gather, since a norm needs all of a matrix's factors."""
         assert part.coding is not None and part.residual is not None

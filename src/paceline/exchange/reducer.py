@@ -149,6 +149,9 @@ class Reduction:
                 norms.measure_part(self.layout.buckets[number].members[0], span.start, rest.sum_with(table, span))
 
     def _start(self, sends: Sequence[SliceSend]) -> None:
+        if sends and not self._started:  # Until then, a backward that fails may be run again.
+            for send in self.layout.urgent_reduces:
+                self.layout.exchanges[send.bucket].expect(send.piece, send.channel)
         for _, run in groupby(sends, self._task_of):
             first, *others = together = list(run)
             phases, after = list(map(self._prepare, together)), []

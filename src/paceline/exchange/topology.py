@@ -7,6 +7,7 @@ from paceline.comm.communicator import FEW_RANKS, Channel, Communicator
 from paceline.comm.groups import Group, NcclGroup
 from paceline.plan.buckets import choose_slice_bytes, gather_share, link_load
 from paceline.plan.choice import Links
+from paceline.plan.order import CHANNELS_WITH_LATENCY
 
 _SMALL_MESSAGE_BYTES = 2**10
 
@@ -72,6 +73,8 @@ def _choose_channel_counts(comm: Communicator) -> tuple[int, ...]:
     """
     if comm.uses_nccl:
         return (1,)
+    if comm.has_latency and not comm.on_gpu:
+        return CHANNELS_WITH_LATENCY
     if comm.servers:
         return (4,)
     return (2, 1, 4) if comm.world_size <= FEW_RANKS else (2, 1)

@@ -29,6 +29,9 @@ class UsedRows(AllReduce):
     def prepare(self, piece: BucketSlice) -> GradientSlice:
         return super().prepare(piece)._replace(embedding_rows=find_rows(piece, self._tables))
 
+    def own_message(self, piece: BucketSlice, leaders: Group) -> None:
+        """Its size depends on the rows."""
+
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """Forward needs an embedding first, so putting its gather off would gain nothing."""
         tables = [rows.view(part.values) for rows in part.embedding_rows]

@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline.codecs import BYTES_PER_VALUE, MILDEST_FIRST
+from paceline.codecs import BYTES_PER_VALUE, LOW_RANK, MILDEST_FIRST
 from paceline.plan.buckets import choose_slice_bytes, link_load
 from paceline.plan.choice import describe_cost
+from paceline.plan.order import CHANNELS_WITH_LATENCY, LONG_ROUND_TRIP_SECONDS
 from paceline.plan.treatment import TensorShape, choose_treatments
 
 PREDICTED_HOSTS = (8, 16, 32, 64, 128, 256)
@@ -54,8 +55,10 @@ class Cluster(NamedTuple):
     """Each on a host of its own."""
     latency_seconds: float = 0.0
 
-    def slice_bytes(self, workload: Workload) -> int:
-        return choose_slice_bytes(self.hosts, workload.gradient_bytes, servers=self.servers)
+    def count_slices(self, workload: Workload, compression: str) -> float:
+        ratio = workload.gradient_bytes / workload.compressed_bytes(compression)
+        slice_bytes = choose_slice_bytes(self.hosts, workload.gradient_bytes, servers=self.servers, ratio=ratio)
+        return max(workload.gradient_bytes / slice_bytes, 1)
 
 
 class Machine(NamedTuple):
@@ -82,9 +85,10 @@ class Remedy(NamedTuple):
 def paceline_seconds(workload: Workload, cluster: Cluster, compression: str = "none") -> float:
     """A step's time. The wire hides behind all of the arithmetic, but for the slice that forward needs first."""
     wire_seconds = _wire_seconds(workload, cluster, compression)
-    slice_seconds = wire_seconds * min(cluster.slice_bytes(workload) / workload.gradient_bytes, 1)
+    slice_seconds = wire_seconds / cluster.count_slices(workload, compression)
+    first_seconds = slice_seconds + _hops_to_owners(compression) * cluster.latency_seconds * (cluster.hosts > 1)
     # A server answers only once it has a whole slice, so the way back adds a slice's time.
-    seconds = max(workload.step_seconds + slice_seconds, wire_seconds) + slice_seconds * bool(cluster.servers)
+    seconds = max(workload.step_seconds + first_seconds, wire_seconds) + slice_seconds * bool(cluster.servers)
     return workload.accumulating_seconds + seconds
 
 
@@ -155,12 +159,17 @@ def _compress(workload: Workload, machines: Sequence[Machine]) -> Remedy:
 
 def _wire_seconds(workload: Workload, cluster: Cluster, compression: str) -> float:
     sent_bytes = link_load(cluster.hosts, cluster.servers) * workload.compressed_bytes(compression)
-    # A ring passes a slice from host to host, twice round. Owners and servers take it there and back.
+    # NCCL's ring passes a slice from host to host, twice round.
     is_ring = compression == "none" and cluster.servers < cluster.hosts
-    hops = (2 * (cluster.hosts - 1) if is_ring else 2) * math.ceil(
-        workload.gradient_bytes / cluster.slice_bytes(workload)
-    )
-    return _carrying_seconds(cluster, sent_bytes, hops, _CHANNELS) if sent_bytes else 0.0
+    hops = 2 * (cluster.hosts - 1) if is_ring else _hops_to_owners(compression)
+    hops *= math.ceil(cluster.count_slices(workload, compression))
+    channels = max(CHANNELS_WITH_LATENCY) if 2 * cluster.latency_seconds > LONG_ROUND_TRIP_SECONDS else _CHANNELS
+    return _carrying_seconds(cluster, sent_bytes, hops, channels) if sent_bytes else 0.0
+
+
+def _hops_to_owners(compression: str) -> int:
+    """Owners and servers take a slice there and back. Low-rank factors first need the same for their scales."""
+    return 5 if compression == LOW_RANK else 2
 
 
 def _carrying_seconds(cluster: Cluster, sent_bytes: float, hops: int, channels: int) -> float:

@@ -10,10 +10,16 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
+LONG_ROUND_TRIP_SECONDS = 0.01
+CHANNELS_WITH_LATENCY = (4, 8, 16, 32)
+"""The choices where a round trip is long. Each channel has one slice in flight."""
+
 # By the number of sets of channels: how much of backward has passed when sending moves on to the next set.
 _MOVES = {1: (), 2: (0.85,), 4: (0.6, 0.85, 0.97)}
 # More channels put more bytes ahead of an urgent slice, so they must be this much faster to be worth it.
 _WORTHWHILE_GAIN = 1.04
+# More than this many help only where latency is the limit, and then twice as many gain a lot.
+_MANY_CHANNELS, _WORTHWHILE_GAIN_OF_MANY = 4, 1.25
 # A link whose speed has changed by this factor may want another number of channels.
 _CHANGED_LINK = 1.5
 _LEAST_QUIET_SECONDS = 0.005  # For less, `step()` may not defer updates, and then waits for every slice.
@@ -62,7 +68,7 @@ def plan_sends(
     They would still share the link's own queue, so no earlier slice is sent in the last `quiet_seconds` of backward.
     """
     last_ready_seconds = max(ready_seconds, default=0.0)
-    moves_seconds = [share * last_ready_seconds for share in _MOVES[open_channels // channels]]
+    moves_seconds = [share * last_ready_seconds for share in _MOVES[min(open_channels // channels, max(_MOVES))]]
     quiet_from = last_ready_seconds - quiet_seconds if quiet_seconds > 0 else math.inf
     coming = sorted(range(len(ready_seconds)), key=lambda index: ready_seconds[index], reverse=True)
     ready: list[tuple[bool, int]] = []  # whether only the gather is left, and the slice
@@ -149,6 +155,8 @@ class Tuner:
         if measurement.channels not in self._trials:
             self._trials[measurement.channels] = measurement.seconds_per_byte
             self._seconds_per_byte = self._trials[self._best_channels()]
+            if measurement.channels > max(self._best_channels(), _MANY_CHANNELS):
+                self._untried.clear()
             return
         costs = [recent.seconds_per_byte for recent in self._recent]
         # One slow step is an accident, so a worse speed must show in all of them.
@@ -177,7 +185,11 @@ class Tuner:
         if not self._trials:
             return self._channel_choices[0]
         fastest = min(self._trials.values())
-        return min(channels for channels, cost in self._trials.items() if cost <= fastest * _WORTHWHILE_GAIN)
+        return min(
+            channels
+            for channels, cost in self._trials.items()
+            if cost <= fastest * (_WORTHWHILE_GAIN if channels < _MANY_CHANNELS else _WORTHWHILE_GAIN_OF_MANY)
+        )
 
 
 def busy_seconds(intervals: Iterable[tuple[float, float]]) -> float:
