@@ -63,6 +63,21 @@ def test_a_step_without_a_gradient_sends_nothing_and_loses_nothing():
     assert host.send(noise()).norm() > 0.3 * noise().norm()
 
 
+@pytest.mark.parametrize("between", [0, math.inf])
+def test_the_bases_outlast_steps_without_a_gradient_or_with_an_overflow(between):
+    host, gradient = Host(), noise(ROWS, 3) @ noise(3, COLUMNS, seed=1)
+    for _ in range(30):
+        host.send(torch.full_like(gradient, between))
+        last = host.send(gradient)
+    assert (last - gradient).norm() < 0.2 * gradient.norm()
+
+
+def test_one_huge_gradient_does_not_fill_the_steps_after_it():
+    host = Host()
+    sizes = [host.send(noise(seed=step) * (1000 if step == 40 else 1)).norm() / noise().norm() for step in range(80)]
+    assert sizes[40] > 100 and max(sizes[41:]) < 5 and sizes[60] < 2
+
+
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
 def test_an_overflow_shows_and_leaves_a_finite_state(poison):
     host, gradient = Host(), noise()

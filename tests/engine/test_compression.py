@@ -281,7 +281,7 @@ def resume_with_one_codec_for_all():
         return model.gradient(), exchange_state(model), dropped, methods
 
     first_format = exchange_state(start("2bit")[1])
-    del first_format["replica0"]["finer_vectors"], first_format["replica0"]["ratio"]
+    del first_format["replica0"]["finer_vectors"], first_format["replica0"]["residuals"]["other_methods"]
     resumed, _, dropped, methods = run([2, 3], run([0, 1], first_format)[1])
     return torch.equal(run(range(4), first_format)[0], resumed), dropped, methods, run([0], {})[-1]
 

@@ -206,14 +206,15 @@ def train_with_a_checkpoint(folder, frozen_steps):
 def resume(folder, frozen_steps):
     pair_the_ranks()
     (unbroken, state), (resumed, _) = (train_with_a_checkpoint(folder, frozen_steps) for _ in range(2))
-    return unbroken, resumed, load_exchange_state(start(compression_ratio=16)[1], state, same_workers=True)
+    changes = {"compression_ratio": 16}, {"uncompressed": "*.0"}
+    return unbroken, resumed, [load_exchange_state(start(**new)[1], state, same_workers=True) for new in changes]
 
 
 @pytest.mark.parametrize("frozen_steps", [(), (3, 4, 5)])
-def test_a_resume_repeats_bit_for_bit_unless_the_ratio_has_changed(tmp_path, frozen_steps):
+def test_a_resume_repeats_bit_for_bit_and_residuals_outlast_a_change_of_ratio(tmp_path, frozen_steps):
     for unbroken, resumed, drops_residuals in on_ranks(3, resume, tmp_path, frozen_steps):
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
-        assert drops_residuals
+        assert drops_residuals == [False, True]
 
 
 def find_rows_that_moved():

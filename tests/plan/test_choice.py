@@ -2,12 +2,17 @@ import pytest
 
 from paceline.plan.buckets import divide, link_load, servers_share
 from paceline.plan.choice import Links, choose_compression, max_factor_rows
+from paceline.plan.treatment import TensorShape, choose_treatments
 
-FOUR = Links(workers=4, load=1.5)
+FOUR = Links(workers=4, hosts=4)
+
+
+def link_bytes(sizes, compression, links=FOUR):
+    return links.sent_bytes(*choose_treatments([TensorShape(sizes)], compression))
 
 
 def seconds_for_100_mb(compression):
-    return FOUR.dense_bytes(25_000_000, 4, compression) / 1e8
+    return link_bytes((5000, 5000), compression) / 1e8
 
 
 @pytest.mark.parametrize(
@@ -33,9 +38,16 @@ def test_auto_takes_whichever_sends_least_if_none_is_hidden():
 
 
 def test_factors_are_for_wide_layers_with_short_batches():
-    assert 128 <= max_factor_rows(4096, 4096, 4, FOUR, "none") < 2048
-    assert max_factor_rows(4096, 4096, 4, FOUR, "2bit") < 128
-    assert max_factor_rows(64, 10, 4, FOUR, "none") == 0
+    def max_rows(sizes, compression):
+        return max_factor_rows(*sizes, 4, FOUR, link_bytes(sizes, compression))
+
+    assert max_rows((4096, 4096), "2bit") < 128 <= max_rows((4096, 4096), "none") < 2048
+    assert max_rows((64, 10), "none") == 0
+
+
+def test_servers_relieve_the_links_of_all_but_low_rank_factors():
+    savings = [link_bytes((99, 99), name) / link_bytes((99, 99), name, Links(4, 4, 4)) for name in ("2bit", "lowrank")]
+    assert savings == [1.5, 1]
 
 
 @pytest.mark.parametrize("hosts", range(2, 9))

@@ -19,6 +19,8 @@ GAIN = 1.15
 """What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
 
 _VARIANCE_DECAY = 0.9
+# Clipping comes after the exchange, so all of one bad batch's gradient would otherwise arrive over the next steps.
+_MOST_GROWTH = 4  # of the residual in one step
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23  # of float32
 _FACTOR_BITS = 8  # as in bf16, so that no setting of torch's matmul precision rounds a factor
 _BASIS_STEP = 2.0**-12
@@ -52,6 +54,14 @@ class LowRankCoder:
         self._random = torch.cat([_random_basis(*shape).flatten() for shape in self._shapes]).to(device)
         self._bases = self._random.clone()
         self._basis_sides = self._sides(self._bases)
+        self._is_row = torch.zeros_like(self._variances, dtype=torch.bool)
+        for rows, _ in self._lines(self._is_row):
+            rows.fill_(True)
+        self._basis_sizes = torch.tensor(
+            [(rows + columns) * rank for _, rows, columns, rank in matrices], device=device
+        )
+        # Torch loads CUDA's linear algebra at its first use, and fails if that is on two threads at once.
+        _orthonormalise(*torch.ones(2, 1, 1, dtype=torch.float64, device=device))
 
     def states(self) -> list[list[Tensor]]:
         """For each matrix, views of all that the next step needs besides the residual."""
@@ -65,11 +75,12 @@ class LowRankCoder:
         for matrix, (rows, columns) in zip(self._views(squares), self._lines(latest), strict=True):
             torch.mean(matrix, 1, out=rows)
             torch.mv(matrix.T, _reciprocal(rows * len(rows)), out=columns)
-        for rows, _ in self._lines(self._variances):
-            rows.mul_(residual_scale.square())
-        self._variances.lerp_(latest, 1 - _VARIANCE_DECAY)
-        exponents = (self._variances.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
-        self._variances.nan_to_num_(0, 0, 0)
+        self._variances.mul_(residual_scale.square().where(self._is_row, 1))
+        usual, present = (variances.where(self._is_row, 0).sum() for variances in (self._variances, latest))
+        weight = torch.full_like(usual, 1 - _VARIANCE_DECAY).where(usual > 0, 1)
+        self._kept_variance = (_MOST_GROWTH**2 * usual / present).clamp_(max=1).where(usual > 0, 1)
+        exponents = (self._variances.lerp(latest, weight).view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+        self._variances.lerp_(latest.mul_(self._kept_variance.where(self._is_row, 1)), weight).nan_to_num_(0, 0, 0)
         return torch.cat([exponents, (norms != 0).view(torch.uint8)])
 
     def summarise(self, sizes: Tensor) -> Tensor:
@@ -83,11 +94,13 @@ class LowRankCoder:
 
         A matrix that no host has a gradient for gets scales of zero, and keeps its residual for a later step.
         """
-        exponents, used, *checksums = maxima.split([len(self._variances), len(self._matrices), *[_CHECKSUM_BYTES] * 2])
+        exponents, self._used, *checksums = maxima.split(
+            [len(self._variances), len(self._matrices), *[_CHECKSUM_BYTES] * 2]
+        )
         # Processors of different kinds may, very rarely, round a basis differently. All of them then start again.
         torch.where((checksums[0] == ~checksums[1]).all(), self._bases, self._random, out=self._bases)
         scales = _square_roots(maxima.device).index_select(0, exponents.int())
-        for (rows, _), is_used in zip(self._lines(scales), used, strict=True):
+        for (rows, _), is_used in zip(self._lines(scales), self._used, strict=True):
             rows.mul_(is_used)
         return scales
 
@@ -109,7 +122,7 @@ class LowRankCoder:
             self._views(residual), self._operands(sent), self._lines(scales), strict=True
         ):
             matrix.addmm_(left.mul_(rows).T, right.mul_(columns), alpha=-1)
-        residual.nan_to_num_(0, 0, 0)
+        residual.mul_(self._kept_variance.sqrt()).nan_to_num_(0, 0, 0)
 
     def expand(self, sums: Tensor, scales: Tensor, values: Tensor) -> None:
         """Writes the gradients that the factors' sums stand for, with the same bits on every machine."""
@@ -131,7 +144,10 @@ class LowRankCoder:
             for side, random in zip((left, right), randoms, strict=True):
                 _orthonormalise(side, random)
         # By way of integers, which have only one zero.
-        torch.mul(new.div_(_BASIS_STEP).round_().int(), _BASIS_STEP, out=self._bases)
+        rounded = new.div_(_BASIS_STEP).round_().int().float().mul_(_BASIS_STEP)
+        has_sums = (self._used != 0) & sums.isfinite().all()
+        is_new = has_sums.repeat_interleave(self._basis_sizes, output_size=len(rounded))
+        torch.where(is_new, rounded, self._bases, out=self._bases)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         return [flat[start : start + rows * columns].view(rows, columns) for start, rows, columns, _ in self._matrices]

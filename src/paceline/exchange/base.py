@@ -48,6 +48,8 @@ class Context:
     names: Sequence[str]
     modules: Sequence[nn.Module]
     warner: Warner
+    link_bytes: Callable[[str], Sequence[float]]
+    """For the name of a compression, what a link would send for each tensor."""
     compression: Compression
     """Is replaced when `compression="auto"` chooses another codec."""
 

@@ -152,15 +152,24 @@ class Compression:
         return GradientSlice(piece.values, piece.key, piece.priority, coding, *self._slices[piece.key])
 
     def state_dict(self) -> dict[str, Any]:
-        residuals = {"values": self._in_use.state_dict(), "resting": self._resting.state_dict()}
-        return residuals | {"loss_scale": float(self._loss_scale), "healthy": float(self._all_finite)}
+        named = zip(self._names, self.treatments, strict=True)
+        return {
+            "values": self._in_use.state_dict(),
+            "resting": self._resting.state_dict(),
+            "other_methods": {name: method for name, (method, *_) in named if method != self.name},
+            "loss_scale": float(self._loss_scale),
+            "healthy": float(self._all_finite),
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call before `assign`."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Call before `assign`. Returns whether any residual was dropped, because another method had left it."""
+        named, saved_methods = zip(self._names, self.treatments, strict=True), state.get("other_methods", {})
+        alike = {name for name, (method, *_) in named if method == saved_methods.get(name, self.name)}
         for residuals, saved in (self._in_use, state["values"]), (self._resting, state.get("resting", {})):
-            residuals.load_state_dict({name: saved[name] for name in self._names if name in saved})
+            residuals.load_state_dict({name: saved[name] for name in saved if name in alike})
         self._loss_scale.fill_(state["loss_scale"])
         self._all_finite.fill_(state["healthy"])
+        return len(alike) < len(self._names)
 
     def _method_of(self, piece: BucketSlice) -> str:
         return self.treatments[piece.bucket.members[0]].method

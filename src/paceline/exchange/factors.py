@@ -65,7 +65,7 @@ class Factors(Exchange[FactoredGradient]):
         return {
             index: links.factor_bytes(rows, sum(tensors[index].shape) * tensors[index].element_size())
             for index, rows in self._rows.items()
-            if rows <= self._max_rows(tensors[index], compression)
+            if rows <= self._max_rows(index, compression)
         }
 
     def begin_capture(self, outputs: Mapping[int, Tensor]) -> None:
@@ -158,15 +158,16 @@ class Factors(Exchange[FactoredGradient]):
         indices = {id(tensor): index for index, tensor in enumerate(context.tensors)}
         for layer in filter(_is_plain_linear, context.modules):
             index = indices.get(id(layer.weight))
-            if index is not None and (max_rows := self._max_rows(layer.weight, context.compression.name)):
+            if index is not None and (max_rows := self._max_rows(index, context.compression.name)):
                 if index not in captures:
                     captures[index] = LinearCapture(layer.weight, max_rows)
                 captures[index].attach(layer)
         return dict(sorted(captures.items()))
 
-    def _max_rows(self, weight: Any, compression: str) -> int:
+    def _max_rows(self, index: int, compression: str) -> int:
+        weight, dense_bytes = self.context.tensors[index], self.context.link_bytes(compression)[index]
         outputs, inputs = weight.shape
-        return max_factor_rows(outputs, inputs, weight.element_size(), self.context.topology.links, compression)
+        return max_factor_rows(outputs, inputs, weight.element_size(), self.context.topology.links, dense_bytes)
 
     def _factors_of(self, index: int) -> Tensor | None:
         """The factors of the weight's whole gradient, with no rows if it has none. None if it is dense."""

@@ -69,7 +69,7 @@ class LowRank(CodedAllReduce):
         return {"low_rank": states} if states else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._states = dict(state.get("low_rank", {}))
+        self._states = dict(state.get("low_rank", {})) if self.context.compression.name == LOW_RANK else {}
 
     def _make_coder(self, bucket: Bucket) -> LowRankCoder:
         shapes, treatments = self.context.compression.shapes, self.context.compression.treatments

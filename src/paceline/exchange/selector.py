@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.codecs import LOW_RANK
 from paceline.comm.communicator import Communicator
 from paceline.comm.executor import wait_for_all
 from paceline.comm.streams import DeviceEvent
@@ -76,7 +75,9 @@ class ExchangeSelector:
             encodes_here=topology.is_leader,
         )
         first = self._new_compression("none" if self._automatic else compression)
-        self.context = Context(comm, topology, options, tensors, names, modules, warner, first)
+        treatments_for = self._treatments_for  # The exchanges must not refer to this object, or it would not be freed.
+        link_bytes = cache(lambda name: list(map(topology.links.sent_bytes, treatments_for(name))))
+        self.context = Context(comm, topology, options, tensors, names, modules, warner, link_bytes, first)
         self.exchanges = [kind(self.context) for kind in EXCHANGES]
         self.tied = next(exchange for exchange in self.exchanges if isinstance(exchange, TiedEmbeddings))
         self._bytes_per_second = measure_link(self.context) if self._automatic else 0.0
@@ -121,7 +122,7 @@ class ExchangeSelector:
         }
         if compression.keeps_residuals:
             state["residuals"] = compression.state_dict()
-            state |= {"ratio": self.context.options.ratio, "finer_vectors": self._finer_vectors}
+            state["finer_vectors"] = self._finer_vectors
         for exchange in self.exchanges:
             state |= exchange.state_dict()
         return state
@@ -135,16 +136,14 @@ class ExchangeSelector:
             if not self._steps_to_time:
                 self.context.warner.warn_once(f"compression='auto' keeps {name}, which the resumed run chose.")
         same_shape = same_workers and state.get("shape") == self._job_shape()
-        same_ranks = name != LOW_RANK or state.get("ratio") == self.context.options.ratio
-        usable = same_shape and saved_name == name and same_ranks and "residuals" in state
-        # Residuals suit only the treatments that left them, and a state without this key has one codec for all.
+        usable = same_shape and saved_name == name and "residuals" in state
+        # A state without this key has one codec for all tensors, and the servers' residuals suit no other buckets.
         self._finer_vectors = not usable or state.get("finer_vectors", False)
         self.context.compression = self._new_compression(name)
-        if usable:
-            self.context.compression.load_state_dict(state["residuals"])
+        dropped = self.context.compression.load_state_dict(state["residuals"]) if usable else "residuals" in state
         for exchange in self.exchanges:
             exchange.load_state_dict(state if same_shape else {})
-        return "residuals" in state and not usable
+        return dropped
 
     def _new_compression(self, name: str) -> Compression:
         return self._compression_with(name, self._treatments_for(name, finer_vectors=self._finer_vectors))
@@ -152,8 +151,7 @@ class ExchangeSelector:
     def _choose_compression(self, backward_seconds: float, active: Set[int]) -> None:
         @cache
         def wire_seconds_with(name: str) -> float:
-            treatments, load = self._treatments_for(name), self.context.topology.links.load
-            sizes = {index: load * treatments[index].sent_bytes for index in active}
+            sizes = {index: self.context.link_bytes(name)[index] for index in active}
             for exchange in reversed(self.exchanges):
                 sizes |= exchange.link_bytes(name)
             return sum(sizes[index] for index in sorted(active)) / self._bytes_per_second
@@ -199,7 +197,7 @@ def measure_link(context: Context) -> float:
             # A round may also have waited for a late rank, or for the connections that a new size needs.
             seconds = min(seconds, _time_probe(context, size_bytes))
         if size_bytes == _LAST_PROBE_BYTES or seconds > _ENOUGH_PROBE_SECONDS:
-            return size_bytes * context.topology.links.load / seconds
+            return size_bytes * context.topology.links.load() / seconds
         size_bytes *= 2
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paceline.comm.communicator import FEW_RANKS, Channel, Communicator
 from paceline.comm.groups import Group, NcclGroup
-from paceline.plan.buckets import choose_slice_bytes, gather_share, link_load
+from paceline.plan.buckets import choose_slice_bytes, gather_share
 from paceline.plan.choice import Links
 from paceline.plan.order import CHANNELS_WITH_LATENCY
 
@@ -28,7 +28,7 @@ class Topology:
         self.hosts = list(map(list, comm.hosts)) if by_host else [[rank] for rank in range(comm.world_size)]
         leaders = [ranks[0] for ranks in self.hosts]
         self.is_leader = comm.rank in leaders
-        self.links = Links(comm.world_size, link_load(len(leaders), comm.servers))
+        self.links = Links(comm.world_size, len(leaders), comm.servers)
         self.gather_share = gather_share(len(leaders), comm.servers)
         senders = len(comm.hosts if comm.uses_nccl else leaders)
         self.choose_slice_bytes = partial(

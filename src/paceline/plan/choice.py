@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paceline.codecs import BYTES_PER_VALUE, LOSS_PERCENT, MILDEST_FIRST
+from paceline.codecs import LOSS_PERCENT, LOW_RANK, MILDEST_FIRST
+from paceline.plan.buckets import link_load
+from paceline.plan.treatment import Treatment
 
 # The wire hides behind forward too, which takes half as long as backward. A tenth more is not worth a harsher codec.
 _HIDDEN_PER_BACKWARD = 1.5 * 1.1
@@ -16,23 +18,26 @@ _FACTORS_OVERHEAD_BYTES = 32 * 2**10
 
 class Links(NamedTuple):
     workers: int
-    load: float
-    """The bytes that a link sends for each byte of gradient."""
+    hosts: int
+    servers: int = 0
 
-    def dense_bytes(self, values: int, value_bytes: int, compression: str) -> float:
-        """What a link sends to average a whole gradient."""
-        return self.load * values * BYTES_PER_VALUE.get(compression, value_bytes)
+    def load(self, method: str = "none") -> float:
+        """The bytes that a link sends for each byte of a message. Servers cannot sum low-rank factors."""
+        return link_load(self.hosts, 0 if method == LOW_RANK else self.servers)
+
+    def sent_bytes(self, treatment: Treatment) -> float:
+        """What a link sends to average a gradient."""
+        return self.load(treatment.method) * treatment.sent_bytes
 
     def factor_bytes(self, rows: float, row_bytes: int) -> float:
         """What a link sends to gather this many rows of factors from each worker."""
         return (self.workers - 1) * rows * row_bytes
 
 
-def max_factor_rows(outputs: int, inputs: int, value_bytes: int, links: Links, compression: str) -> int:
+def max_factor_rows(outputs: int, inputs: int, value_bytes: int, links: Links, dense_bytes: float) -> int:
     """The largest batch of one worker for which a Linear layer's factors beat its gradient, or 0 if none does."""
     if links.workers == 1 or not outputs + inputs:
         return 0
-    dense_bytes = links.dense_bytes(outputs * inputs, value_bytes, compression)
     budget_bytes = (dense_bytes - _FACTORS_OVERHEAD_BYTES) / _FACTORS_GAIN
     return max(0, math.floor(budget_bytes / links.factor_bytes(1, (outputs + inputs) * value_bytes)))
 

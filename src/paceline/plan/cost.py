@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paceline.codecs import BYTES_PER_VALUE, LOW_RANK, MILDEST_FIRST
 from paceline.plan.buckets import choose_slice_bytes, link_load
-from paceline.plan.choice import describe_cost
+from paceline.plan.choice import Links, describe_cost
 from paceline.plan.order import CHANNELS_WITH_LATENCY, LONG_ROUND_TRIP_SECONDS
 from paceline.plan.treatment import TensorShape, choose_treatments
 
@@ -158,7 +158,8 @@ def _compress(workload: Workload, machines: Sequence[Machine]) -> Remedy:
 
 
 def _wire_seconds(workload: Workload, cluster: Cluster, compression: str) -> float:
-    sent_bytes = link_load(cluster.hosts, cluster.servers) * workload.compressed_bytes(compression)
+    load = Links(cluster.workers, cluster.hosts, cluster.servers).load(compression)
+    sent_bytes = load * workload.compressed_bytes(compression)
     # NCCL's ring passes a slice from host to host, twice round.
     is_ring = compression == "none" and cluster.servers < cluster.hosts
     hops = 2 * (cluster.hosts - 1) if is_ring else _hops_to_owners(compression)
