@@ -54,6 +54,16 @@ def test_small_rows_and_columns_are_sent_as_well_as_large_ones():
     assert max(error.square().mean(dim).max() for dim in (0, 1)) < 0.02
 
 
+def test_a_row_that_outgrows_its_scale_spoils_no_other_and_arrives_later():
+    sizes, host, sent, exact = torch.ones(ROWS, 1), Host(), 0, 0
+    for step in range(60):
+        sizes[0] = 5 if step == 21 else 1e-4
+        gradient = noise(seed=step) * sizes
+        sent, exact = sent + (decoded := host.send(gradient)), exact + gradient
+        assert decoded[1:].norm() < 2 * gradient[1:].norm()
+    assert (sent - exact)[0].norm() < 0.3 * exact[0].norm()
+
+
 def test_a_step_without_a_gradient_sends_nothing_and_loses_nothing():
     host = Host()
     host.send(noise())
@@ -67,8 +77,8 @@ def test_a_step_without_a_gradient_sends_nothing_and_loses_nothing():
 def test_the_bases_outlast_steps_without_a_gradient_or_with_an_overflow(between):
     host, gradient = Host(), noise(ROWS, 3) @ noise(3, COLUMNS, seed=1)
     for _ in range(30):
-        host.send(torch.full_like(gradient, between))
         last = host.send(gradient)
+        host.send(torch.full_like(gradient, between))
     assert (last - gradient).norm() < 0.2 * gradient.norm()
 
 
@@ -82,8 +92,9 @@ def test_one_huge_gradient_does_not_fill_the_steps_after_it():
 def test_an_overflow_shows_and_leaves_a_finite_state(poison):
     host, gradient = Host(), noise()
     gradient[5, 7] = poison
-    assert not host.send(gradient).isfinite().all()
-    assert host.send(noise()).isfinite().all()
+    for _ in range(3):  # with new scales, and without
+        assert not host.send(gradient).isfinite().all()
+        assert host.send(noise()).isfinite().all()
 
 
 @pytest.mark.parametrize("terms", [8, 256])
@@ -100,9 +111,9 @@ def test_hosts_whose_bases_differ_all_start_again_from_the_same():
     for differs in False, True:
         for host in hosts:
             host.send(noise())
-        hosts[1].coder.states()[0][2][0, 0] += differs * 2.0**-12
+        hosts[1].coder.states()[0][0][0, 0] += differs * 2.0**-12
         maxima = torch.maximum(*(host.summarise(noise()) for host in hosts))
         for host in hosts:
             host.coder.agree(maxima)
-        first, second, new = (host.coder.states()[0][2] for host in (*hosts, Host()))
+        first, second, new = (host.coder.states()[0][0] for host in (*hosts, Host()))
         assert torch.equal(first, second) and torch.equal(first, new) == differs

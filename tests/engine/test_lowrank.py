@@ -222,7 +222,7 @@ def find_rows_that_moved():
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
     paceline.parallelize(model, optimizer, compression="lowrank")
     before = model.weight.detach().clone()
-    for step in range(4):
+    for step in range(5):
         optimizer.zero_grad()
         model(torch.tensor([7 * job.rank, 100 + step])).square().sum().backward()
         optimizer.step()
@@ -230,7 +230,7 @@ def find_rows_that_moved():
 
 
 def test_rows_that_no_rank_has_used_stay_still():
-    assert on_ranks(2, find_rows_that_moved) == [[0, 7, 100, 101, 102, 103]] * 2
+    assert on_ranks(2, find_rows_that_moved) == [[0, 7, 100, 101, 102, 103, 104]] * 2
 
 
 def descend_on_processors_that_round_differently():

@@ -30,6 +30,9 @@ LOW_RANK = "lowrank"
 DEFAULT_RATIO = 64.0
 """How many times fewer bytes than float32 the low-rank factors of a small matrix take. Larger ones save more."""
 
+STEPS_BETWEEN_SCALES = 4
+"""The scales of rows and columns change slowly, and in every step would take a sixth of a small matrix's bytes."""
+
 COMPRESSIONS = ("none", *SPECS, LOW_RANK, "auto")
 BYTES_PER_VALUE = {name: spec.block_bytes / BLOCK for name, spec in SPECS.items()} | {LOW_RANK: 4 / DEFAULT_RATIO}
 LOSS_PERCENT = {"bf16": 0.0, "int8": 0.0, "int4": 0.0, "2bit": 0.0, LOW_RANK: 0.0}

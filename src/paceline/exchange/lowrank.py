@@ -53,9 +53,9 @@ class LowRank(CodedAllReduce):
         warm_up_rounds = _WARM_UP_ROUNDS if part.key in self._unstarted else 0
         self._unstarted.discard(part.key)
         with torch.autocast(residual.device.type, enabled=False):
-            sizes = coder.measure(part.values, residual, part.coding.residual_scale)
+            measured = coder.measure(part.values, residual, part.coding.residual_scale, is_first=warm_up_rounds > 0)
             for rounds_left in reversed(range(1 + warm_up_rounds)):
-                leaders.maximise(summary := coder.summarise(sizes))
+                leaders.maximise(summary := coder.summarise(measured))
                 scales = coder.agree(summary)
                 sums, sent = self._sum_factors(coder.project(residual, scales), part, leaders)
                 if not rounds_left:

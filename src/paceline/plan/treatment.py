@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from paceline.codecs import BLOCK, BYTES_PER_VALUE, DEFAULT_RATIO, LOW_RANK, SPECS
+from paceline.codecs import BLOCK, BYTES_PER_VALUE, DEFAULT_RATIO, LOW_RANK, SPECS, STEPS_BETWEEN_SCALES
 
 FACTOR_CODEC = "int4"
 """For the low-rank factors. Twice the rank at half the bits trains no better, and doubles the arithmetic."""
@@ -83,14 +83,15 @@ def _coded(shape: TensorShape, codec: str) -> Treatment:
 
 
 def _as_low_rank(shape: TensorShape, ratio: float) -> Treatment | None:
-    """Each row and column costs a byte for its scale, and a value for each rank. None if that saves nothing."""
+    """Each row and column costs a value for each rank, and at times a byte for its scale. None if that is no gain."""
     if shape.is_vector or not shape.values:
         return None
     rows, columns = shape.as_matrix()
     break_even_rank, factor_bytes = rows * columns / (rows + columns), BYTES_PER_VALUE[FACTOR_CODEC]
+    scale_bytes = 1 / STEPS_BETWEEN_SCALES
     line_bytes = 4 / ratio * min(break_even_rank, math.sqrt(break_even_rank * _FULL_BUDGET_RANK))
-    rank = min(max(int((line_bytes - 1) / factor_bytes), _LEAST_RANK), MOST_RANK, min(rows, columns) // 4)
-    treatment = Treatment(LOW_RANK, (rows + columns) * (1 + rank * factor_bytes), rank)
+    rank = min(max(int((line_bytes - scale_bytes) / factor_bytes), _LEAST_RANK), MOST_RANK, min(rows, columns) // 4)
+    treatment = Treatment(LOW_RANK, (rows + columns) * (scale_bytes + rank * factor_bytes), rank)
     saves = treatment.sent_bytes < _coded(shape, _WITHOUT_LOW_RANK).sent_bytes
     return treatment if rank >= _LEAST_RANK and saves else None
 
