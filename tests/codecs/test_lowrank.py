@@ -8,12 +8,12 @@ import torch
 from paceline.codecs import lowrank
 from paceline.codecs.lowrank import LowRankCoder, Matrix
 
-ROWS, COLUMNS, RANK = 96, 64, 6
+ROWS, COLUMNS, RANKS = 64, 96, (5, 7)
 
 
 class Host:
     def __init__(self):
-        self.coder = LowRankCoder([Matrix(0, ROWS, COLUMNS, RANK)], torch.device("cpu"))
+        self.coder = LowRankCoder([Matrix(0, ROWS, COLUMNS, *RANKS)], torch.device("cpu"))
         self.residual = torch.zeros(ROWS * COLUMNS)
 
     def summarise(self, gradient):

@@ -5,7 +5,7 @@ import torch
 
 from paceline import kvstore, telemetry
 from paceline.errors import InputError
-from paceline.kvstore import remote
+from paceline.kvstore import key_queue
 from paceline.server import job_client
 from tests.kvstore import checks
 from tests.kvstore.checks import noise, pulled
@@ -154,7 +154,7 @@ def test_a_value_is_copied_only_if_the_caller_may_change_it_in_flight():
 
 
 def run_far_ahead_in_opposite_orders():
-    remote._BACKLOG_BYTES, remote._BACKLOG_PAUSE_SECONDS = 0, 0.2
+    key_queue._BACKLOG_BYTES, key_queue._BACKLOG_PAUSE_SECONDS = 0, 0.2
     kv = kvstore.create("dist_sync")
     kv.init([0, 1], [torch.zeros(3), torch.zeros(3)])
     for key in (kv.rank, 1 - kv.rank):

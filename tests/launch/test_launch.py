@@ -133,6 +133,7 @@ def test_closing_the_output_ends_the_job(user):
         ("-n 1 --stall-timeout nan", "must be a number of seconds"),
         ("-n 1 --compression int8", "--compression is an option of --replace-ddp. Add that"),
         ("-n 1 --update-in-backward", "--update-in-backward is an option of --replace-ddp"),
+        ("-n 1 --replace-ddp --compression lowrank --compression-ratio 0", "must be a number from 16 to 1000"),
         ("-n 1 --replace-ddp --compression zip", "--compression must be one of none, "),
         ("-n 1 --interface nope0", "no interface 'nope0'"),
         ("-n 2 no-such-program", "cannot find the program 'no-such-program'"),

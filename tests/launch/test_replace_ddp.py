@@ -23,9 +23,11 @@ torch.distributed.init_process_group("gloo")
 print([type(DDP(torch.nn.Linear(1, 1))) is paceline.DistributedDataParallel for _ in range(2)])
 """
     flags = ["--replace-ddp", "--compression", "Auto", "--update-in-backward"]
+    flags += ["--compression-ratio", "32", "--uncompressed", "*bias", "--uncompressed", "*"]
     result = user.run("launch", "-n", 1, *flags, "python", "-c", script)
     assert by_rank(result.stdout) == {0: ["[True, True]"]}, result.stderr
-    assert result.stderr.count("engine, with compression='auto', update_in_backward=True.") == 1
+    options = "compression='auto', update_in_backward=True, compression_ratio=32.0, uncompressed=('*', '*bias')"
+    assert result.stderr.count(f"engine, with {options}.") == 1
     assert NO_EFFECT not in result.stderr
     assert "1 worker on localhost, with --replace-ddp, logs in" in result.stderr
 

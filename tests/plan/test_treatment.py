@@ -61,7 +61,8 @@ def test_the_ratio_is_met_by_small_matrices_and_exceeded_by_large_ones():
 def test_any_shape_has_a_treatment_and_any_rank_fits_its_matrix(sizes, compression):
     (treatment,) = treat([sizes], compression, ratio=16)
     if treatment.method == "lowrank":
-        assert 0 < treatment.rank <= min(MOST_RANK, min(TensorShape(sizes).as_matrix()) // 4)
+        first, second = treatment.ranks
+        assert 0 < first <= second <= min(MOST_RANK, min(TensorShape(sizes).as_matrix()) // 2) - first
         assert treatment.sent_bytes < treat([sizes], "2bit")[0].sent_bytes
     else:
-        assert not treatment.rank
+        assert not treatment.ranks

@@ -1,12 +1,14 @@
 """The arithmetic of `compression="lowrank"`, for the matrices of one bucket. docs/codecs.md explains the method.
 
-Each matrix M has two orthonormal bases, U for its columns and V for its rows. A host sends the factors M V and Mᵀ U,
-which are linear in M and so can be summed. Their sums give both the step's gradient and the next step's bases.
-Factors and bases are stored transposed, with a row for each rank, so that a codec's block holds values of one size.
+Each matrix M is viewed with its long side as rows, and has two orthonormal bases: U for its columns and V for its rows.
+A host sends the factors M V and Mᵀ U, which are linear in M and so can be summed. Their sums give both the step's
+gradient and the next step's bases. Factors and bases are stored transposed, with a row for each rank, so that a codec's
+block holds values of one size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -15,13 +17,13 @@ from torch import Tensor
 from paceline.codecs import BLOCK
 from paceline.codecs.scales import EXPONENT_BIAS, MANTISSA_BITS, Scales
 
-GAIN = 1.15
+GAIN = 1.08
 """What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
 
 _FACTOR_BITS = 8  # as in bf16, so that no setting of torch's matmul precision rounds a factor
 _BASIS_STEP = 2.0**-12
 _CHECKSUM_BYTES, _CHECKSUM_PRIME = 8, 8191
-_RANDOM_SHARE = 2.0**-10  # of each new basis, which keeps it complete where a gradient has a lower rank
+_RANDOM_SHARE = 2.0**-13  # of each new basis, which keeps it complete where a gradient has a lower rank
 
 
 class Matrix(NamedTuple):
@@ -29,7 +31,25 @@ class Matrix(NamedTuple):
     """Where its values are in the bucket."""
     rows: int
     columns: int
-    rank: int
+    left_rank: int
+    right_rank: int
+    """At least the left one."""
+
+    def view(self, flat: Tensor) -> Tensor:
+        matrix = flat[self.start : self.start + self.rows * self.columns].view(self.rows, self.columns)
+        return matrix if self.rows >= self.columns else matrix.T
+
+
+class _Sides:
+    """How a flat tensor holds two matrices for each gradient: one along its long side, and one along its short."""
+
+    def __init__(self, shapes: Iterable[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+        self.shapes = list(chain.from_iterable(shapes))
+        self.sizes = list(map(math.prod, self.shapes))
+
+    def of(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+        sides = list(map(Tensor.view, flat[: sum(self.sizes)].split(self.sizes), self.shapes))
+        return list(zip(sides[::2], sides[1::2], strict=True))
 
 
 class LowRankCoder:
@@ -37,21 +57,22 @@ class LowRankCoder:
 
     def __init__(self, matrices: Sequence[Matrix], device: torch.device) -> None:
         self._matrices = matrices
-        self._scales = Scales([(matrix.rows, matrix.columns) for matrix in matrices], device)
-        self._shapes = [(matrix.rank, length) for matrix in matrices for length in (matrix.rows, matrix.columns)]
-        self._sizes = list(map(math.prod, self._shapes))
-        self._sizes_by_matrix = torch.tensor(self._sizes, device=device).view(-1, 2).sum(1)
-        self.blocks = math.ceil(sum(self._sizes) / BLOCK)
+        sizes = [(max(rows, columns), min(rows, columns), *ranks) for _, rows, columns, *ranks in matrices]
+        self._scales = Scales([(long, short) for long, short, _, _ in sizes], device)
+        self._factor_sides = _Sides(((left, long), (right, short)) for long, short, left, right in sizes)
+        self._basis_sides = _Sides(((right, long), (left, short)) for long, short, left, right in sizes)
+        self._basis_sizes = torch.tensor(self._basis_sides.sizes, device=device).view(-1, 2).sum(1)
+        self.blocks = math.ceil(sum(self._factor_sides.sizes) / BLOCK)
         """How many of a codec's blocks the factors fill."""
-        self._random = torch.cat([_random_basis(*shape).flatten() for shape in self._shapes]).to(device)
+        self._random = torch.cat([_random_basis(*shape).flatten() for shape in self._basis_sides.shapes]).to(device)
         self._bases = self._random.clone()  # the same bits on every host
-        self._basis_sides = self._sides(self._bases)
+        self._by_matrix = self._basis_sides.of(self._bases)
         # Torch loads CUDA's linear algebra at its first use, and fails if that is on two threads at once.
-        _orthonormalise(*torch.ones(2, 1, 1, dtype=torch.float64, device=device))
+        _orthonormalise(*torch.ones(3, 1, 1, dtype=torch.float64, device=device))
 
     def states(self) -> list[list[Tensor]]:
         """For each matrix, views of all that the next step needs besides the residual."""
-        return [[*bases, *scales] for bases, scales in zip(self._basis_sides, self._scales.states(), strict=True)]
+        return [[*bases, *scales] for bases, scales in zip(self._by_matrix, self._scales.states(), strict=True)]
 
     def measure(self, values: Tensor, residual: Tensor, residual_scale: Tensor, *, is_first: bool = False) -> Tensor:
         """Moves `values` into the residual. Returns bytes: which matrices have a gradient, and any new scales."""
@@ -83,7 +104,7 @@ class LowRankCoder:
         factors = residual.new_zeros(self.blocks * BLOCK)
         inverses = self._scales.by_matrix(self._scales.inverses(scales) * math.sqrt(GAIN))
         for matrix, (rows, columns), (u, v), (left, right) in zip(
-            self._views(residual), inverses, self._basis_sides, self._sides(factors), strict=True
+            self._views(residual), inverses, self._by_matrix, self._factor_sides.of(factors), strict=True
         ):
             torch.mm(v * columns, matrix.T, out=left).mul_(rows)
             torch.mm(u * rows, matrix, out=right).mul_(columns)
@@ -111,40 +132,40 @@ class LowRankCoder:
 
     def update_bases(self, sums: Tensor) -> None:
         """One round of power iteration. It is in float64 and then rounded, so that nearly always all hosts agree."""
-        new = sums[: len(self._bases)].double().nan_to_num_(0, 0, 0)
-        for (left, right), (u, v), randoms in zip(
-            self._sides(new), self._sides(self._bases.double()), self._sides(self._random), strict=True
+        bases = self._bases.double()
+        for (left, right), (u, v), (random_u, random_v) in zip(
+            self._factor_sides.of(sums.double().nan_to_num_(0, 0, 0)),
+            self._basis_sides.of(bases),
+            self._basis_sides.of(self._random),
+            strict=True,
         ):
             right.addmm_(u @ left.T, v)
-            for side, random in zip((left, right), randoms, strict=True):
-                _orthonormalise(side, random)
+            # U has room for some earlier vectors too. V has room for only the largest part of the right factor.
+            _orthonormalise(torch.cat([left, u[: len(u) - len(left)]]), random_u, out=u)
+            _orthonormalise(right[: len(v)].clone(), random_v, out=v)
+            if len(right) > len(v):
+                _orthonormalise(v @ right.T @ right, random_v, out=v)
         # By way of integers, which have only one zero.
-        rounded = new.div_(_BASIS_STEP).round_().int().float().mul_(_BASIS_STEP)
+        rounded = bases.div_(_BASIS_STEP).round_().int().float().mul_(_BASIS_STEP)
         has_sums = (self._used != 0) & sums.isfinite().all()
-        is_new = has_sums.repeat_interleave(self._sizes_by_matrix, output_size=len(rounded))
+        is_new = has_sums.repeat_interleave(self._basis_sizes, output_size=len(rounded))
         torch.where(is_new, rounded, self._bases, out=self._bases)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        return [flat[start : start + rows * columns].view(rows, columns) for start, rows, columns, _ in self._matrices]
-
-    def _sides(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each matrix, its left and right factors or bases."""
-        parts = flat[: len(self._random)].split(self._sizes)
-        sides = [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
-        return list(zip(sides[::2], sides[1::2], strict=True))
+        return [matrix.view(flat) for matrix in self._matrices]
 
     def _operands(self, factors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For each matrix, two operands whose product is the scaled matrix that the factors stand for."""
-        for (left, right), (u, v) in zip(self._sides(factors), self._basis_sides, strict=True):
+        for (left, right), (u, v) in zip(self._factor_sides.of(factors), self._by_matrix, strict=True):
             yield torch.cat([left, u]), torch.cat([v, right])
 
 
-def _orthonormalise(side: Tensor, random: Tensor) -> None:
+def _orthonormalise(side: Tensor, random: Tensor, out: Tensor) -> None:
     """In order, so that the first row keeps the largest share of the gradient. Cholesky is far cheaper than QR."""
     side.div_(torch.linalg.vector_norm(side, dim=1, keepdim=True).clamp_(min=1e-300)).add_(random, alpha=_RANDOM_SHARE)
     gram = side @ side.T
-    gram.diagonal().add_(1e-6 * _RANDOM_SHARE**2)
-    side.copy_(torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, side, upper=False))
+    gram.diagonal().add_(1e-4 * _RANDOM_SHARE**2)
+    out.copy_(torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, side, upper=False))
 
 
 def _to_fixed_point(operand: Tensor) -> Tensor:

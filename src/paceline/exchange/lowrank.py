@@ -73,7 +73,7 @@ class LowRank(CodedAllReduce):
 
     def _make_coder(self, bucket: Bucket) -> LowRankCoder:
         shapes, treatments = self.context.compression.shapes, self.context.compression.treatments
-        matrices = [Matrix(bucket.spans[i].start, *shapes[i].as_matrix(), treatments[i].rank) for i in bucket.members]
+        matrices = [Matrix(bucket.spans[i].start, *shapes[i].as_matrix(), *treatments[i].ranks) for i in bucket.members]
         return LowRankCoder(matrices, self.context.comm.device)
 
     def _sum_factors(self, factors: Tensor, part: GradientSlice, leaders: Group) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,12 @@ FACTOR_CODEC = "int4"
 """For the low-rank factors. Twice the rank at half the bits trains no better, and doubles the arithmetic."""
 VECTOR_CODECS = ("int8", "int4")
 """Biases and the weights of normalisations are small, and training is sensitive to errors in them."""
-MOST_RANK = 128
-"""Of each side. Beyond it, float32 could not hold the exact product that keeps the replicas equal."""
+MOST_RANK = 256
+"""Of both factors together. Beyond it, float32 could not hold the exact product that keeps the replicas equal."""
 
-_LEAST_RANK = 4
+_LEAST_RANK = 4  # of each
+# The factor along a matrix's short side takes fewer bytes for each rank, so it gets more.
+_SKEW_EXPONENT, _MOST_SKEW = 0.6, 2.5
 _VECTORS_SHARE = 0.02  # of all values, so that a model with huge vectors is still compressed
 _VECTORS_BYTES_SHARE = 0.1  # beyond which they take the second of their codecs
 _WITHOUT_LOW_RANK = "2bit"
@@ -49,7 +51,8 @@ class Treatment(NamedTuple):
     method: str
     """A codec's name, "lowrank" or "none"."""
     sent_bytes: float
-    rank: int = 0
+    ranks: tuple[int, ...] = ()
+    """Of the factors along a matrix's long side and along its short one."""
 
 
 def choose_treatments(
@@ -83,17 +86,20 @@ def _coded(shape: TensorShape, codec: str) -> Treatment:
 
 
 def _as_low_rank(shape: TensorShape, ratio: float) -> Treatment | None:
-    """Each row and column costs a value for each rank, and at times a byte for its scale. None if that is no gain."""
+    """None if factors would gain nothing."""
     if shape.is_vector or not shape.values:
         return None
-    rows, columns = shape.as_matrix()
-    break_even_rank, factor_bytes = rows * columns / (rows + columns), BYTES_PER_VALUE[FACTOR_CODEC]
-    scale_bytes = 1 / STEPS_BETWEEN_SCALES
-    line_bytes = 4 / ratio * min(break_even_rank, math.sqrt(break_even_rank * _FULL_BUDGET_RANK))
-    rank = min(max(int((line_bytes - scale_bytes) / factor_bytes), _LEAST_RANK), MOST_RANK, min(rows, columns) // 4)
-    treatment = Treatment(LOW_RANK, (rows + columns) * (scale_bytes + rank * factor_bytes), rank)
+    short, long = sorted(shape.as_matrix())
+    break_even_rank, value_bytes = long * short / (long + short), BYTES_PER_VALUE[FACTOR_CODEC]
+    scale_bytes = (long + short) / STEPS_BETWEEN_SCALES
+    most_bytes = 4 * shape.values / ratio * min(1, math.sqrt(_FULL_BUDGET_RANK / break_even_rank))
+    values, skew = (most_bytes - scale_bytes) / value_bytes, min((long / short) ** _SKEW_EXPONENT, _MOST_SKEW)
+    most_rank = min(MOST_RANK, short // 2)
+    first = max(int(min(values / (long + skew * short), most_rank / (1 + skew))), _LEAST_RANK)
+    second = max(int(min((values - first * long) / short, _MOST_SKEW * first, most_rank - first)), first)
+    treatment = Treatment(LOW_RANK, scale_bytes + (first * long + second * short) * value_bytes, (first, second))
     saves = treatment.sent_bytes < _coded(shape, _WITHOUT_LOW_RANK).sent_bytes
-    return treatment if rank >= _LEAST_RANK and saves else None
+    return treatment if first + second <= most_rank and saves else None
 
 
 def _find_small_vectors(shapes: Sequence[TensorShape]) -> set[int]:
