@@ -29,7 +29,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 import paceline
 from paceline.codecs.codec import CODECS
 
-OURS = ["none", *CODECS]
+OURS = ["none", *CODECS, "lowrank"]
 THEIRS = ["ddp", "ddp-16bit", "ddp-powersgd"]
 GLOBAL_BATCH = 512
 PEAK_RATE = 0.1

@@ -161,7 +161,7 @@ def test_one_slow_round_of_the_probe_does_not_pass_for_a_slow_link(slow_round):
         return size_bytes / 1e9 + (next(rounds) == slow_round)
 
     with mock.patch.object(selector, "_time_probe", time_probe):
-        assert selector.measure_link(mock.Mock(**{"topology.links.load": 1})) == pytest.approx(1e9)
+        assert selector.measure_link(mock.Mock(**{"topology.links.load.return_value": 1})) == pytest.approx(1e9)
 
 
 def find_deferral_beside_a_late_rank():
