@@ -287,7 +287,7 @@ def resume_with_one_codec_for_all():
 
 
 def test_residuals_of_the_first_format_keep_one_codec_for_all_tensors():
-    assert on_ranks(2, resume_with_one_codec_for_all)[0] == (True, False, ["2bit"] * 3, ["2bit", "int4", "2bit"])
+    assert on_ranks(2, resume_with_one_codec_for_all)[0] == (True, False, ["2bit"] * 3, ["2bit", "int8", "2bit"])
 
 
 def freeze_for_a_while():

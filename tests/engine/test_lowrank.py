@@ -19,6 +19,7 @@ from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_col
 from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks
 
+LOW_RANK = {"compression": "lowrank", "compression_ratio": 64}  # By default, models this small get less.
 SHAPES = [(96, 64), (40, 8, 3, 3), (64,), (200, 6)]
 
 
@@ -42,7 +43,7 @@ def slopes_of(rank, step=0):
 def start(dtype=torch.float32, **options):
     job = paceline.init()
     model = Slopes().to(job.device, dtype)
-    return job, *paceline.parallelize(model, torch.optim.SGD(model.parameters(), 1.0), compression="lowrank", **options)
+    return job, *paceline.parallelize(model, torch.optim.SGD(model.parameters(), 1.0), **LOW_RANK | options)
 
 
 def weights_of(model):
@@ -143,7 +144,7 @@ def train_clipped(run):
 
 
 def train_promptly_and_held(engine):
-    options = {"compression": "lowrank", "uncompressed": ["0.bias", "0.wieght"]}
+    options = LOW_RANK | {"uncompressed": ["0.bias", "0.wieght"]}
     with mock.patch.object(harness, "hold_slices_back", partial(harness.hold_slices_back, seconds=0)):
         prompt = train(engine, train_clipped, options=options)
     return prompt, train(engine, train_clipped, options=options)
@@ -220,7 +221,7 @@ def test_a_resume_repeats_bit_for_bit_and_residuals_outlast_a_change_of_ratio(tm
 def find_rows_that_moved():
     job, model = paceline.init(), nn.Embedding(300, 100)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
-    paceline.parallelize(model, optimizer, compression="lowrank")
+    paceline.parallelize(model, optimizer, **LOW_RANK)
     before = model.weight.detach().clone()
     for step in range(5):
         optimizer.zero_grad()

@@ -23,7 +23,7 @@ from tests.engine.test_ddp import use_buffers
 from tests.engine.test_embeddings import look_up, train_tied
 from tests.engine.test_equivalence import train_convolutions
 from tests.engine.test_gradients import keep_gradients, read_gradients_through_aliases, train_plainly
-from tests.engine.test_lowrank import train_clipped
+from tests.engine.test_lowrank import LOW_RANK, train_clipped
 from tests.engine.test_optimizers import use_lbfgs
 from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks
@@ -105,7 +105,7 @@ ON_NCCL = {
     "tied": ((train_tied, ""), {}),
     "factors": ((*test_factors.LOOPS["plain"][0],), {"factors": True}),
     "codec": ((clip, "norm"), LOSSY),
-    "low rank": ((train_clipped,), {"compression": "lowrank", "uncompressed": "0.weight"}),
+    "low rank": ((train_clipped,), LOW_RANK | {"uncompressed": "0.weight"}),
     "auto": ((train_plainly,), {"compression": "auto", "inexact": True}),
     "wrapper": ((train_convolutions,), {"engine": "wrapper"}),
     **{how: ((use_buffers, how), {"engine": "wrapper"}) for how in ("written on rank 0", "switched off", "evaluate")},

@@ -17,7 +17,7 @@ from tests.engine import test_factors
 from tests.engine.test_cuda import LOOPS, read_on_a_second_stream
 from tests.engine.test_embeddings import look_up, train_tied
 from tests.engine.test_equivalence import train_convolutions
-from tests.engine.test_lowrank import train_clipped
+from tests.engine.test_lowrank import LOW_RANK, train_clipped
 from tests.gpu_check import ranks
 from tests.gpu_check.ranks import IS_REHEARSAL, LEAST_DEFERRED_SHARE
 from tests.support.ranks import job_variables, on_ranks
@@ -31,7 +31,7 @@ ON_TWO_RANKS = {
     "tied embedding": ((train_tied, ""), {}),
     "factors": (test_factors.LOOPS["plain"][0], {"factors": True}),
     "int8": (LOOPS["stock clipping"][0], {"compression": "int8"}),
-    "low rank": ((train_clipped,), {"compression": "lowrank"}),
+    "low rank": ((train_clipped,), LOW_RANK),
 }
 ON_TWO_HOSTS = {name: ON_TWO_RANKS[name] for name in ("convolutions", "stock clipping", "int8", "low rank")}
 

@@ -35,11 +35,11 @@ def test_mild_codecs_treat_all_alike(compression):
 
 def test_vectors_never_take_much_of_the_traffic():
     assert methods([(10**6,), (5,)], "2bit") == ["2bit", "int8"]
-    assert methods([(512, 128), (512,)], "lowrank") == ["lowrank", "int4"]
+    assert methods([(512, 128), (1024,)] * 10, "lowrank") == ["lowrank", "int4"] * 10
 
 
 def test_matrices_too_thin_for_factors_take_two_bits():
-    assert methods([(768, 8), (8, 768), (0, 5), (768, 64)], "lowrank")[::3] == ["2bit", "lowrank"]
+    assert methods([(768, 8), (8, 768), (0, 5), (768, 768)], "lowrank")[::3] == ["2bit", "lowrank"]
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,14 @@ def test_a_tensor_is_viewed_as_its_squarest_matrix(sizes, matrix):
 
 
 def test_the_ratio_is_met_by_small_matrices_and_exceeded_by_large_ones():
-    assert 64 <= ratio_of([(512, 128)]) < 72
+    assert 64 <= ratio_of([(512, 128)] * 9) < 72
     assert 32 <= ratio_of([(512, 128)], ratio=32) < 35
     assert 120 < ratio_of(BLOCK_OF_GPT2) < 140
+
+
+def test_by_default_a_tiny_model_is_not_compressed_further_than_gains_time():
+    assert 30 < ratio_of([(512, 128)] * 4) < 35
+    assert ratio_of([(96, 96)] * 5) < 18 < 60 < ratio_of([(96, 96)] * 5, ratio=64)
 
 
 @settings(derandomize=True, database=None, deadline=None)

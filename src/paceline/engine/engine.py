@@ -107,7 +107,7 @@ class Engine(abc.ABC):
         options, device = self.options, members.find_device()
         settings = {
             "compression": options.compression,
-            "compression_ratio": options.ratio,
+            "compression_ratio": float(options.compression_ratio or 0),
             "uncompressed": options.uncompressed,
             "factors": options.factors,
             "max_grad_norm": options.max_grad_norm,

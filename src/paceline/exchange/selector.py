@@ -64,7 +64,9 @@ class ExchangeSelector:
         topology = Topology(comm, sum(tensor.nbytes for tensor in tensors), may_compress=compression != "none")
         shapes = list(map(shape_of, tensors))
         uncompressed = _match_names(options.uncompressed, names, warner)
-        self._treatments_for = partial(choose_treatments, shapes, ratio=options.ratio, uncompressed=uncompressed)
+        self._treatments_for = partial(
+            choose_treatments, shapes, ratio=options.compression_ratio, uncompressed=uncompressed
+        )
         self._finer_vectors = True
         self._compression_with = partial(
             Compression,

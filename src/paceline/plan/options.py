@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from paceline.codecs import COMPRESSIONS, DEFAULT_RATIO, LOW_RANK
+from paceline.codecs import COMPRESSIONS, LOW_RANK
 from paceline.errors import InputError
 
 LEAST_RATIO, MOST_RATIO = 16, 1000
@@ -34,10 +34,6 @@ class Options:
         if others := [type(pattern).__name__ for pattern in patterns if not isinstance(pattern, str)]:
             raise InputError(f"uncompressed takes parameters' names, such as 'head.*', but got a {others[0]}.")
         object.__setattr__(self, "uncompressed", tuple(sorted(patterns)))  # A set's order differs between ranks.
-
-    @property
-    def ratio(self) -> float:
-        return float(self.compression_ratio or DEFAULT_RATIO)
 
     def _check_ratio(self) -> None:
         if (ratio := self.compression_ratio) is None:

@@ -22,6 +22,7 @@ _LEAST_RANK = 4  # of each
 _SKEW_EXPONENT, _MOST_SKEW = 0.6, 2.5
 _VECTORS_SHARE = 0.02  # of all values, so that a model with huge vectors is still compressed
 _VECTORS_BYTES_SHARE = 0.1  # beyond which they take the second of their codecs
+_NEGLIGIBLE_BYTES = 2**15  # A step's headers and round trips cost as much, so sending less would only lose accuracy.
 _WITHOUT_LOW_RANK = "2bit"
 # A gradient's useful rank grows more slowly than its width. So above this break-even rank, which is that of a
 # 256 x 256 matrix, the rank grows only with its square root.
@@ -59,22 +60,25 @@ def choose_treatments(
     shapes: Sequence[TensorShape],
     compression: str,
     *,
-    ratio: float = DEFAULT_RATIO,
+    ratio: float | None = None,
     uncompressed: Collection[int] = (),
     finer_vectors: bool = True,
 ) -> list[Treatment]:
+    model_bytes = 4 * sum(shape.values for shape in shapes)
+    aimed_ratio = ratio or min(DEFAULT_RATIO, max(1, model_bytes / _NEGLIGIBLE_BYTES))
+
     def choose(index: int, shape: TensorShape) -> Treatment:
         if compression == "none" or index in uncompressed:
             return Treatment("none", shape.values * shape.value_bytes)
         if compression != LOW_RANK:
             return _coded(shape, compression)
-        return _as_low_rank(shape, ratio) or _coded(shape, _WITHOUT_LOW_RANK)
+        return _as_low_rank(shape, aimed_ratio) or _coded(shape, _WITHOUT_LOW_RANK)
 
     treatments = [choose(index, shape) for index, shape in enumerate(shapes)]
     finest, coarser = VECTOR_CODECS
     if finer_vectors and BYTES_PER_VALUE.get(compression, math.inf) < BYTES_PER_VALUE[finest]:
         vectors = _find_small_vectors(shapes).difference(uncompressed)
-        most_bytes = _VECTORS_BYTES_SHARE * sum(treatment.sent_bytes for treatment in treatments)
+        most_bytes = _VECTORS_BYTES_SHARE * max(sum(each.sent_bytes for each in treatments), 2 * _NEGLIGIBLE_BYTES)
         codec = finest if sum(_coded(shapes[index], finest).sent_bytes for index in vectors) <= most_bytes else coarser
         for index in vectors:
             treatments[index] = _coded(shapes[index], codec)
@@ -98,7 +102,7 @@ def _as_low_rank(shape: TensorShape, ratio: float) -> Treatment | None:
     first = max(int(min(values / (long + skew * short), most_rank / (1 + skew))), _LEAST_RANK)
     second = max(int(min((values - first * long) / short, _MOST_SKEW * first, most_rank - first)), first)
     treatment = Treatment(LOW_RANK, scale_bytes + (first * long + second * short) * value_bytes, (first, second))
-    saves = treatment.sent_bytes < _coded(shape, _WITHOUT_LOW_RANK).sent_bytes
+    saves = max(treatment.sent_bytes, most_bytes) < _coded(shape, _WITHOUT_LOW_RANK).sent_bytes
     return treatment if first + second <= most_rank and saves else None
 
 
