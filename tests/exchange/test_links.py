@@ -70,6 +70,16 @@ sent = {name: bytes_in_a_step(compression=name) for name in ("none", "int8", "2b
 print(json.dumps([sent | {"factors": bytes_in_a_step(factors=True)}, log.getvalue()]))
 """
 
+BUSY_WORKER = """
+import json, torch, paceline
+from paceline.engine.registry import engine_of
+
+paceline.init("cpu")
+model = torch.nn.Linear(1024, 1024)
+paceline.parallelize(model, torch.optim.SGD(model.parameters()))
+print(json.dumps(engine_of(model).sync._comm.has_latency))
+"""
+
 DISTANT_WORKER = """
 import hashlib, json, torch, paceline
 from paceline.comm import communicator
@@ -147,3 +157,8 @@ def test_a_long_round_trip_is_noticed_and_no_bit_changes():
     assert results == [results[0]] * 3
     for (weights, channels, noticed), (expected, _, noticed_too) in zip(*results[0], strict=True):
         assert (weights, channels >= 4, noticed, noticed_too) == (expected, True, True, False)
+
+
+def test_a_link_that_is_still_busy_with_the_first_weights_does_not_pass_for_a_long_one(network):
+    network.set_rate(0, "20mbit")
+    assert run_on_hosts(network, [0, 1, 2], BUSY_WORKER) == [False] * 3

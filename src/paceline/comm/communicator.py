@@ -130,7 +130,9 @@ class Communicator:
         self._timeout = _torch.timeout_of(group, device)
         self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
         self._idle_nccl_groups = _idle_nccl_groups.setdefault(dist.group.WORLD, {}) if self.has_nccl else {}
-        self.hosts, self.has_latency, self._nccl_groups = self._meet_peers()
+        self.hosts, self._nccl_groups = self._meet_peers()
+        # Only now have all ranks got their first weights, which would have queued ahead of a ping.
+        self.has_latency = len(self.hosts) > 1 and any(self._gather_through_store("far", self._is_far()))
         self._group_numbers = itertools.count()
         self._executors: list[SerialExecutor] = []
         self._nccl_executor: SerialExecutor | None = None
@@ -188,19 +190,23 @@ class Communicator:
         if self._nccl_groups:
             self._idle_nccl_groups[self.name], self._nccl_groups = self._nccl_groups, {}
 
-    def _meet_peers(self) -> tuple[Partition, bool, dict[Partition, Any]]:
-        """The ranks of each host, whether any has a long round trip, and NCCL groups that are idle on all ranks."""
-        pings = (timeit.timeit(partial(self._store.check, ["peer/0"]), number=1) for _ in range(_PINGS))
-        is_far = all(seconds > LONG_ROUND_TRIP_SECONDS for seconds in pings)
-        self._store.set(f"peer/{self.rank}", json.dumps([identify_host(), is_far, list(self._idle_nccl_groups)]))
-        peers = self._store.multi_get([f"peer/{rank}" for rank in range(self.world_size)])
-        identities, are_far, idle_names = zip(*map(json.loads, peers), strict=True)
+    def _meet_peers(self) -> tuple[Partition, dict[Partition, Any]]:
+        """The ranks of each host, in order, and NCCL groups that are idle on all ranks."""
+        peers = self._gather_through_store("peer", [identify_host(), list(self._idle_nccl_groups)])
         hosts = defaultdict(list)
-        for rank, identity in enumerate(identities):
+        for rank, (identity, _) in enumerate(peers):
             hosts[identity].append(rank)
-        idle = set.intersection(*map(set, idle_names))
-        nccl_groups = self._idle_nccl_groups.pop(min(idle)) if idle else {}
-        return tuple(map(tuple, hosts.values())), len(hosts) > 1 and any(are_far), nccl_groups
+        idle = set.intersection(*(set(names) for _, names in peers))
+        return tuple(map(tuple, hosts.values())), self._idle_nccl_groups.pop(min(idle)) if idle else {}
+
+    def _is_far(self) -> bool:
+        """Whether a round trip to the store's host is long."""
+        pings = (timeit.timeit(partial(self._store.check, ["peer/0"]), number=1) for _ in range(_PINGS))
+        return all(seconds > LONG_ROUND_TRIP_SECONDS for seconds in pings)
+
+    def _gather_through_store(self, key: str, own: object) -> list[Any]:
+        self._store.set(f"{key}/{self.rank}", json.dumps(own))
+        return list(map(json.loads, self._store.multi_get([f"{key}/{rank}" for rank in range(self.world_size)])))
 
     def _add_executor(self, kind: str, device: torch.device | None, *, threaded: bool) -> SerialExecutor:
         self._executors.append(SerialExecutor(kind, device, threaded=threaded, number=len(self._executors)))
