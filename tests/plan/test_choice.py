@@ -46,7 +46,9 @@ def test_factors_are_for_wide_layers_with_short_batches():
 
 
 def test_servers_relieve_the_links_of_all_but_low_rank_factors():
-    savings = [link_bytes((99, 99), name) / link_bytes((99, 99), name, Links(4, 4, 4)) for name in ("2bit", "lowrank")]
+    savings = [
+        link_bytes((999, 999), name) / link_bytes((999, 999), name, Links(4, 4, 4)) for name in ("2bit", "lowrank")
+    ]
     assert savings == [1.5, 1]
 
 

@@ -124,6 +124,7 @@ def join_fake_job():
         (topology, "choose_slice_bytes", shrunk_slice_bytes),
         (communicator, "has_nccl", lambda *_: True),
         (communicator.Communicator, "_meet_peers", lambda self: (hosts, {self.everyone: world})),
+        (communicator.Communicator, "_gather_through_store", lambda _self, _key, own: [own]),
         (communicator.Communicator, "_open_gloo_group", lambda *_: _Echo(world)),
         (watchdog.StepWatchdog, "_watch", lambda _: None),
         (_torch, "timeout_of", lambda *_: None),
