@@ -1,10 +1,10 @@
-"""dist_async against dist_sync on Fashion-MNIST, when one of four workers runs at a third of the speed.
+"""Even shares, --balance and dist_async on Fashion-MNIST, when one of four workers runs at a third of the speed.
 
     python benchmarks/classification_straggler.py --out runs/straggler
 
 The training and the exchange are real. Four workers on a small machine would share its cores, so the time of the
-arithmetic is emulated: every batch also sleeps for --seconds, and the slow worker sleeps on until its batch, with the
-real arithmetic, has taken three times as long.
+arithmetic is emulated: every batch also sleeps, for --seconds if it has 32 images, and the slow worker sleeps on until
+its batch, with the real arithmetic, has taken three times as long.
 """
 
 import argparse
@@ -26,6 +26,7 @@ RECIPE = (
     "--network resnet8 --image-shape 3,28,28 --batch-size 32 --num-epochs 3 --lr-step-epochs cosine "
     "--data-nthreads 0 --disp-batches 1000"
 )
+MODES = {"even": "", "balance": "--balance", "dist_async": "--kv-store dist_async"}
 
 
 def slowed_worker(seconds):
@@ -34,12 +35,12 @@ def slowed_worker(seconds):
     from paceline.recipes.classify.task import Classification
 
     loss, slowness = Classification.loss, 3 if os.environ["RANK"] == "3" else 1
-    readings = deque(maxlen=6)
+    readings = deque(maxlen=6)  # of this thread's CPU time, each with the size of the batch that followed
 
     def slow_loss(task, batch):
-        readings.append(time.thread_time())
-        real_seconds = min((later - earlier for earlier, later in pairwise(readings)), default=0)
-        time.sleep(slowness * (float(seconds) + real_seconds) - real_seconds)
+        readings.append((time.thread_time(), images := len(batch[0])))
+        real = min(((later - earlier) / count for (earlier, count), (later, _) in pairwise(readings)), default=0)
+        time.sleep(images * (slowness * (float(seconds) / 32 + real) - real))
         return loss(task, batch)
 
     Classification.loss = slow_loss
@@ -51,7 +52,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=0.12)
     parser.add_argument("--images", type=int, default=9600)
-    parser.add_argument("--stores", nargs="+", default=["dist_sync", "dist_async"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     args, more = parser.parse_known_args()
     train, val = pack_fashion(FASHION, args.out.parent / "fashion-data")
     args.out.mkdir(exist_ok=True)
@@ -59,13 +60,13 @@ def main():
 
     launch = [sys.executable, "-m", "paceline", "launch", "--launcher", "local", "-n", "4"]
     worker = [sys.executable, __file__, "worker", args.seconds, "train", "classify", *RECIPE.split(), *more]
-    for store in args.stores:
-        flags = ["--data-train", args.out / "train.rec", "--data-val", val, "--kv-store", store]
-        command = [*launch, *worker, *flags, "--out", args.out / store]
+    for mode in args.modes:
+        flags = ["--data-train", args.out / "train.rec", "--data-val", val, *MODES[mode].split()]
+        command = [*launch, *worker, *flags, "--out", args.out / mode]
         subprocess.run(list(map(str, command)), check=True, env={"OMP_NUM_THREADS": "1"} | os.environ)
-        speed = read_metrics(args.out / store, "train")[-1]["samples_per_second"]
-        accuracy = read_metrics(args.out / store, "validation")[-1]["accuracy"]
-        print(f"{store}: {speed:.1f} images per second in the last epoch, accuracy {accuracy:.4f}")
+        speed = read_metrics(args.out / mode, "train")[-1]["samples_per_second"]
+        accuracy = read_metrics(args.out / mode, "validation")[-1]["accuracy"]
+        print(f"{mode}: {speed:.1f} images per second in the last epoch, accuracy {accuracy:.4f}")
 
 
 if __name__ == "__main__":

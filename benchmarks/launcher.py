@@ -35,6 +35,24 @@ for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(10**6, 8), 
     model(batch).sum().backward()
     optimizer.step()
 """
+# Rank 2 kills itself in the job's first try. Each rank tells when its process began, and when it took its first step.
+RESTARTED = """
+import time
+began = time.time()
+import os, signal, torch, paceline
+job = paceline.init("cpu")
+model = torch.nn.Linear(8, 1)
+model, optimizer = paceline.parallelize(model, torch.optim.SGD(model.parameters(), lr=0.01))
+is_first_try = not os.path.exists("killed")
+for step in range(10):
+    if is_first_try and (job.rank, step) == (2, 5):
+        open("killed", "w").write(str(time.time()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    if step == 0 and not is_first_try:
+        open(f"stepped{job.rank}", "w").write(f"{began} {time.time()}")
+"""
 
 
 @contextmanager
@@ -78,6 +96,37 @@ def fault(code="pass", strike=None, flags=()):
         return f"{time.monotonic() - start:.1f} s, status {status}\n{''.join(lines[1:])}"
 
 
+def restart(start):
+    with user_of(3) as (user, cluster):
+        (user.folder / "train.py").write_text(RESTARTED)
+        statuses = [finish(process, 600).returncode for process in start(user, cluster)]
+        if any(statuses):
+            return f"failed with statuses {statuses}"
+        killed = float((user.folder / "killed").read_text())
+        times = [map(float, file.read_text().split()) for file in user.folder.glob("stepped*")]
+        began, stepped = map(max, zip(*times, strict=True))
+        return (
+            f"{stepped - killed:.1f} s to the next step, of which {began - killed:.1f} s before the last worker began"
+        )
+
+
+def under_launch(user, cluster):
+    return [user.start("launch", *cluster.flags(), "--max-restarts", 1, "python", "train.py")]
+
+
+def under_torchrun(user, cluster):
+    flags = f"--nnodes 3 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint {cluster.address(0)}:29400".split()
+    torchrun = sys.executable, "-m", "torch.distributed.run", *flags
+    return [
+        subprocess.Popen(
+            cluster.on(index, *torchrun, f"--rdzv-conf=is_host={not index}", f"--local-addr={address}", "train.py"),
+            cwd=user.folder,
+            stderr=subprocess.PIPE,
+        )
+        for index, address in enumerate(map(cluster.address, range(3)))
+    ]
+
+
 def bad_host(spoil, *arguments):
     with user_of(3) as (user, cluster):
         spoil(cluster)
@@ -110,8 +159,10 @@ MEASUREMENTS = {
     "kill": partial(fault, "os.kill(os.getpid(), signal.SIGKILL)"),
     "hang": partial(fault, "time.sleep(999)", flags=["--stall-timeout", 65]),
     "freeze": partial(fault, "os.kill(os.getpid(), signal.SIGSTOP)", flags=["--stall-timeout", 65]),
-    "cable": partial(fault, strike=unplug),
-    "launchers-cable": partial(fault, strike=lambda cluster, *_: cluster.cut(0)),
+    "cable": partial(fault, strike=unplug, flags=["--outage-timeout", 15]),
+    "launchers-cable": partial(fault, strike=lambda cluster, *_: cluster.cut(0), flags=["--outage-timeout", 15]),
+    "restart": partial(restart, under_launch),
+    "torchrun-restart": partial(restart, under_torchrun),
     "out-of-batches": partial(fault, "sys.exit()"),
     "never-starts": partial(bad_host, hang_at_login, "launch", "true"),
     "doctor-dead-host": partial(bad_host, unplug, "doctor"),

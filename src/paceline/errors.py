@@ -1,8 +1,10 @@
 """Failures that paceline can explain. A message names the cause and the fix."""
 
 import errno
+import operator
 import os
 import re
+from typing import SupportsIndex
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # These say that the path or its permissions are wrong, so that another try would fail in the same way.
@@ -54,3 +56,9 @@ def file_error(what: str, error: OSError, fix: str, *, when_full: str = "Make ro
     if number in _FULL:
         return DiskError(f"{cause} {when_full}")
     return DiskError(f"{cause} Try again, and if this repeats, check that disk or its file server.")
+
+
+def require_integer(name: str, value: SupportsIndex, minimum: int) -> int:
+    if not isinstance(value, SupportsIndex) or operator.index(value) < minimum:
+        raise InputError(f"`{name}` must be an integer of at least {minimum}, but got {value!r}.")
+    return operator.index(value)

@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+import os
 import random
 import re
 import resource
 import shutil
+import signal
 from unittest import mock
 
 import numpy as np
@@ -185,3 +187,18 @@ def test_one_ranks_error_is_raised_on_all(tmp_path):
         assert f"cannot write {tmp_path}/b/step-00000004-save-1: File too large" in full_disk
     assert not list((tmp_path / "b").glob("*/"))
     assert contents(tmp_path / "a") == contents(tmp_path / "c") != {}
+
+
+def save_on_request(folder):
+    job, model = paceline.init(), torch.nn.Linear(1, 1)
+    checkpoints = paceline.Checkpoints(folder)
+    with pytest.raises(SystemExit) as ending:
+        for step in range(1, 100):
+            if (job.rank, step) == (1, 4):
+                os.kill(os.getpid(), signal.SIGTERM)
+            checkpoints.save_if_stopped(step, model=model)
+    return ending.value.code, step, checkpoints.restore(model=model)
+
+
+def test_sigterm_to_one_rank_makes_all_save_at_one_step_and_exit(tmp_path):
+    assert on_ranks(3, save_on_request, tmp_path) == [(143, 5, 5)] * 3

@@ -8,9 +8,11 @@ from paceline.cli.doctor import DoctorFlags
 from paceline.errors import InputError
 from paceline.launch import checks
 from paceline.launch.agent import environment
-from paceline.launch.doctor import plan_downloads, read_model
+from paceline.launch.doctor import HostStatus, advise_balance, plan_downloads
 from paceline.launch.hosts import Host
+from paceline.launch.model_shapes import read_model
 from paceline.plan.cost import Workload
+from tests.support import needs
 
 A, B, C = map(Host, "abc")
 VERSIONS = {"Python": "3.12.1", "paceline": "0.1.0", "torch": "2.9.0", "CUDA": "12.8"}
@@ -71,6 +73,33 @@ def test_a_pair_that_cannot_connect_is_named_in_json(ssh_user, cluster):
     assert (result.returncode, report["ok"], report["all_reduce"]) == (1, False, None)
     assert {host["host"]: host["cannot_reach"] for host in report["hosts"]} == {a: [], b: [c], c: [b]}
     assert "--interface" in report["problems"][0]["fix"]
+
+
+def test_blocked_ports_are_named_and_the_rule_that_is_printed_opens_them(ssh_user, cluster):
+    needs.programs("iptables")
+    a, b, _ = cluster.hosts
+    (ssh_user.folder / "hosts").write_text(f"{a}\n{b}\n")
+    block = "iptables -A INPUT -i eth0 -p tcp --syn --dport 32768:65535 -j REJECT"
+    subprocess.run(cluster.on(1, *block.split()), check=True)
+    try:
+        said = ssh_user.run("doctor", *cluster.flags("hosts")).stdout
+        assert f"{a} cannot connect to {b} at 10.77.0.2 on TCP ports 32768-60999 (" in said
+        subprocess.run(cluster.on(1, "sh", "-c", re.search(f"on {b}: sudo (.*)", said)[1]), check=True)
+        assert ssh_user.run("launch", *cluster.flags("hosts"), "true").returncode == 0
+    finally:
+        subprocess.run(cluster.on(1, "iptables", "--flush"), check=True)
+
+
+def test_balancing_is_advised_for_workers_of_different_speeds_or_cards():
+    def advice(*flops, cards="xxx"):
+        statuses = [HostStatus(slots, flops=each) for slots, each in zip([2, 1, 1], flops, strict=True)]
+        for status, name in zip(statuses, cards, strict=True):
+            status.resources = {"gpus": [{"name": name}]}
+        return advise_balance(dict(zip([A, B, C], statuses, strict=True)))
+
+    assert advice(3e12, 3.1e12, 2.9e12) is None
+    assert re.search(r"on b computes at 33% .* up to 2\.5 times as fast.*--balance", advice(3e12, 1e12, 3e12))
+    assert "the GPUs differ (x, y)" in advice(None, None, None, cards="xyx")
 
 
 def test_a_server_host_needs_no_data_and_is_tried_with_a_real_sum(ssh_user, cluster):

@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -195,17 +194,6 @@ def test_a_signal_to_the_launcher_ends_everything(user, number):
     assert number == signal.SIGKILL or f"stopped by {number.name}" in result.stderr
     assert "Traceback" not in result.stderr
     wait_until(lambda: not user.processes(), 10)
-
-
-def test_an_agent_that_left_while_the_launcher_was_suspended_is_not_blamed(user):
-    user.shorten("agent.protocol", "AGENT_TIMEOUT_SECONDS", 2)  # In the launcher only, so the test ends the agent.
-    launcher = user.start("launch", "-n", 1, "sh", "-c", "echo $PPID; sleep 300")
-    agent = int(launcher.stdout.readline().split()[-1])
-    launcher.send_signal(signal.SIGSTOP)
-    os.kill(agent, signal.SIGTERM)
-    time.sleep(2)
-    launcher.send_signal(signal.SIGCONT)
-    assert "stopped the job, since the launcher was suspended for" in finish(launcher, 20).stderr
 
 
 @pytest.mark.slow

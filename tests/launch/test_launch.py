@@ -10,11 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.launch import agent_group, connection
+from paceline.launch import agent_group, channel
 from paceline.launch.agent import environment, main, protocol
 from paceline.launch.hosts import Host
 from paceline.launch.launcher import LocalLauncher
 from paceline.launch.spec import HostSetup
+from paceline.runtime import sitehook
 from tests.launch.runs import by_rank, lockstep, read_until, wait_until
 
 
@@ -204,7 +205,7 @@ def test_a_scheduler_has_longer_to_start_an_agent_than_other_transports(monkeypa
 
 
 def test_every_module_that_is_sent_to_a_host_has_the_syntax_of_python_3_8(tmp_path):
-    sources = connection._collect_sources(main.__name__, {})
+    sources = channel._collect_sources(main.__name__, {}) | sitehook.files()
     assert "paceline.runtime.ranks" in sources
     for name, source in sources.items():
         (tmp_path / f"{name}.py").write_text(source)

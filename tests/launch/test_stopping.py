@@ -98,10 +98,13 @@ def test_an_agent_that_gets_sigterm_lets_its_workers_save(user):
     wait_until(lambda: not user.processes(), 10)
 
 
-def test_workers_save_while_the_launcher_is_suspended_and_another_host_serves(ssh_user, cluster):
-    launcher, _ = start_slow_saver(ssh_user, *cluster.flags())
+def test_past_the_outage_timeout_workers_save_however_long_it_takes_and_another_host_serves(ssh_user, cluster):
+    launcher, _ = start_slow_saver(ssh_user, *cluster.flags(), "--outage-timeout", 5, "--stop-timeout", 0)
     launcher.send_signal(signal.SIGSTOP)
     wait_until((ssh_user.folder / "saved").exists, 60)
     launcher.send_signal(signal.SIGCONT)
-    assert finish(launcher).returncode == 1
+    result = finish(launcher)
+    assert result.returncode == 1
+    assert "stopped the job, since the launcher was suspended for" in result.stderr
+    assert "lost this host" not in result.stderr
     wait_until(lambda: not ssh_user.processes(), 10)

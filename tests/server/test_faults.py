@@ -20,7 +20,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.server import announcement_key, job_client, serve
 from paceline.server.client import Call
 from paceline.server.server import make_token
-from paceline.server.wire import MAX_FRAME_BYTES, PEER_TIMEOUT_SECONDS
+from paceline.server.wire import MAX_FRAME_BYTES, peer_timeout_seconds
 from tests.server.jobs import on_workers, running, server_pids
 from tests.support.network import emulated_network
 
@@ -84,7 +84,7 @@ def test_a_worker_that_no_server_has_seen_is_missed_too():
 def compute_while_holding_the_gil():
     kv, weights = training_store()
     if kv.rank == 1:
-        ctypes.PyDLL(None).sleep(PEER_TIMEOUT_SECONDS + 8)
+        ctypes.PyDLL(None).sleep(peer_timeout_seconds() + 8)
     kv.pushpull("w", torch.ones_like(weights), out=weights)
     return weights.unique().tolist()
 
@@ -153,6 +153,25 @@ def test_a_cable_pulled_in_the_middle_of_a_message_is_an_error_within_30_seconds
         running(2, 0, push_until_unplugged, network, env=network.job_variables()) as job,
     ):
         assert_error_names(job, [0, 1], "cut off")
+
+
+def push_through_an_outage(network):
+    network.enter(int(os.environ["RANK"]))
+    kv, weights = training_store(size=2**21)
+    kv.barrier()
+    if kv.rank == 1:
+        network.cut(1)
+        threading.Timer(30, network.mend, [1]).start()  # For longer than it takes to suspect a deadlock.
+    for _ in range(2):
+        kv.pushpull("w", torch.ones_like(weights), out=weights)
+    return weights.unique().tolist()
+
+
+@pytest.mark.cluster
+def test_an_outage_within_the_timeout_is_neither_a_loss_nor_a_deadlock():
+    with emulated_network(2) as network:
+        variables = network.job_variables() | {"PACELINE_OUTAGE_TIMEOUT": "60"}
+        assert on_workers(2, 0, push_through_an_outage, network, env=variables) == [[-4], [-4]]
 
 
 def outlast_rank_0():

@@ -9,18 +9,18 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.support import needs
-from tests.support.network import Network, emulated_network
+from tests.support.network import SUBNET, Network, emulated_network
 
 _BOOT = """
 name=$1 index=$2 sshd=$3; shift 3
 hostname "$name"
-ip link add docker0 up type bridge
-ip address add 172.17.0.1/16 dev docker0
+ip link show docker0 > /dev/null 2>&1 || ip link add docker0 up type bridge
+ip address replace 172.17.0.1/16 dev docker0
 mount --bind "etc_hosts$index" /etc/hosts
 mount --bind passwd /etc/passwd
 private() { mount -t tmpfs -o mode=755 tmpfs "$1"; }
@@ -40,7 +40,7 @@ exec "$sshd" -D -e -f "$PWD/sshd_config"
 class Cluster(Network):
     folder: Path
     """It holds the hosts' keys and their /etc/passwd and /etc/hosts, which a test may rewrite in place."""
-    sshd_pids: list[int] = field(default_factory=list)
+    daemons: dict[int, subprocess.Popen] = field(default_factory=dict)
 
     @property
     def scratch(self):
@@ -54,8 +54,26 @@ class Cluster(Network):
 
     def on(self, index, *command):
         """A command line that runs `command` on a host. The launcher must run on one too, to reach the others."""
-        namespaces = f"--target={self.sshd_pids[index]}", "--net", "--mount", "--uts"
+        namespaces = f"--target={self.daemons[index].pid}", "--net", "--mount", "--uts"
         return ["nsenter", *namespaces, "--wd=.", *map(str, command)]
+
+    def boot(self, *indices):
+        """Start hosts that are new or have crashed. Their private folders are empty."""
+        for index in indices:
+            if earlier := self.daemons.get(index):
+                earlier.wait()
+            boot = "sh", "-ec", _BOOT, "boot", self.hosts[index], index, shutil.which("sshd"), *_needed_in_home()
+            with (self.folder / f"sshd{index}.log").open("w") as log:
+                command = super().on(index, "unshare", "--mount", "--uts", *boot)
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self.daemons[index] = subprocess.Popen(command, cwd=self.folder, start_new_session=True, **streams)
+        for index in indices:
+            _wait_until_listening(self.daemons[index], self.folder / f"sshd{index}.log")
+
+    def shut_down(self):
+        for daemon in self.daemons.values():
+            daemon.kill()
+            daemon.wait()
 
     def processes(self):
         """The command line of everything but sshd that runs on any host, by process id."""
@@ -72,26 +90,17 @@ def command_line(pid):
 
 
 @contextmanager
-def ssh_cluster(size, folder, rate=None, delay_ms=0):
+def ssh_cluster(size, folder, rate=None, delay_ms=0, subnet=SUBNET):
     """Bring up `size` hosts as `emulated_network` does, and start an sshd on each."""
     needs.programs("ssh", "ssh-keygen", "sshd", "nsenter", "unshare")
-    with ExitStack() as cleanup:
-        network = cleanup.enter_context(emulated_network(size, rate, delay_ms))
-        cluster = Cluster(network.name, size, Path(folder).resolve())
+    with emulated_network(size, rate, delay_ms, subnet) as network:
+        cluster = Cluster(network.name, size, Path(folder).resolve(), subnet=subnet)
         _write_files(cluster)
-        daemons = []
-        for index, host in enumerate(cluster.hosts):
-            boot = "sh", "-ec", _BOOT, "boot", host, index, shutil.which("sshd"), *_needed_in_home()
-            with (cluster.folder / f"sshd{index}.log").open("w") as log:
-                command = network.on(index, "unshare", "--mount", "--uts", *boot)
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                daemons.append(subprocess.Popen(command, cwd=cluster.folder, start_new_session=True, **streams))
-            cleanup.callback(daemons[-1].wait)
-            cleanup.callback(daemons[-1].kill)
-        for index, daemon in enumerate(daemons):
-            _wait_until_listening(daemon, cluster.folder / f"sshd{index}.log")
-            cluster.sshd_pids.append(daemon.pid)
-        yield cluster
+        try:
+            cluster.boot(*range(size))
+            yield cluster
+        finally:
+            cluster.shut_down()
 
 
 def _write_files(cluster):

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paceline.bench import delay
@@ -25,6 +25,7 @@ SUBNET = "10.77.0"
 class Network:
     name: str
     size: int
+    subnet: str = field(default=SUBNET, kw_only=True)
 
     @property
     def hosts(self):
@@ -36,7 +37,7 @@ class Network:
         return f"{self.name}-switch"
 
     def address(self, index):
-        return f"{SUBNET}.{index + 1}"
+        return f"{self.subnet}.{index + 1}"
 
     def job_variables(self):
         """What the ranks of a job need to meet at the first host."""
@@ -64,27 +65,41 @@ class Network:
     def mend(self, index):
         _configure(self.switch, f"ip link set port{index} master switch")
 
+    def add_tunnel(self):
+        """Join the hosts as Tailscale does: by UDP, with a small MTU and a lone address from 100.64/10 on each."""
+        for index, host in enumerate(self.hosts):
+            peers = [self.address(other) for other in range(self.size) if other != index]
+            _configure(
+                host,
+                "ip link add tunnel0 mtu 1280 up type vxlan id 1 dstport 4789 dev eth0",
+                *(f"bridge fdb append 00:00:00:00:00:00 dev tunnel0 dst {peer}" for peer in peers),
+                f"ip address add 100.{100 + index}.0.1/32 dev tunnel0",
+                "ip route add 100.64.0.0/10 dev tunnel0",
+            )
+
     def crash(self, index):
         """Kill everything that runs on a host. Unless its link is cut, its peers see their connections close."""
-        # All are stopped first, so that none can react to the death of another.
-        for number in signal.SIGSTOP, signal.SIGKILL:
-            for pid in self.pids(index):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
+        self.signal(index, signal.SIGSTOP)  # First, so that none can react to the death of another.
+        self.signal(index, signal.SIGKILL)
+
+    def signal(self, index, number):
+        for pid in self.pids(index):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def pids(self, index):
         return list(map(int, subprocess.check_output(["ip", "netns", "pids", self.hosts[index]]).split()))
 
 
 @contextmanager
-def emulated_network(size, rate=None, delay_ms=0):
+def emulated_network(size, rate=None, delay_ms=0, subnet=SUBNET):
     """Bring up `size` hosts, and afterwards end everything that runs on them.
 
     Each link is limited to `rate`, and delays packets by `delay_ms` in each direction. A packet crosses two links.
     """
     needs.root()
     needs.programs("ip", "tc")
-    network = Network(f"t{secrets.token_hex(3)}h", size)
+    network = Network(f"t{secrets.token_hex(3)}h", size, subnet=subnet)
     with ExitStack() as cleanup:
         for namespace in network.switch, *network.hosts:
             subprocess.run(["ip", "netns", "add", namespace], check=True)

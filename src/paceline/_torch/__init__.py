@@ -9,6 +9,7 @@ import functools
 import itertools
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -375,6 +376,21 @@ def gloo_options_sharing_device(backend: Any, timeout: timedelta, threads: int) 
     options = backend._Options()
     options._devices, options._timeout, options._threads = backend.options._devices, timeout, threads
     return options
+
+
+def is_filling_loader(frame: FrameType | None) -> bool:
+    """Whether the sampler that runs in `frame` is asked for a batch that a DataLoader prefetches at its start."""
+    return any(
+        caller.f_code.co_name == "_reset"
+        and isinstance(caller.f_locals.get("self"), torch.utils.data.dataloader._BaseDataLoaderIter)
+        for caller, _ in traceback.walk_stack(frame)
+    )
+
+
+def count_rows(inputs: object) -> int | None:
+    """The length of the first tensor among a model's inputs."""
+    leaves = torch.utils._pytree.tree_leaves(inputs)
+    return next((leaf.size(0) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()), None)
 
 
 def count_collectives() -> int:

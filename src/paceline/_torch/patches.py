@@ -6,7 +6,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from types import CellType
 from typing import Any
 
@@ -101,6 +101,19 @@ class Patches:
 
         self._wrap(torch.autograd, "backward", torch.compiler.disable(backward, recursive=False))
 
+    def weight_backwards(self, weigh: Callable[[list[Tensor]], AbstractContextManager[list[Tensor]]]) -> None:
+        """Each backward runs within `weigh`, from the losses that it yields. One within a backward is left alone."""
+
+        def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            losses, structure = torch.utils._pytree.tree_flatten(tensors)
+            are_losses = losses and all(isinstance(loss, Tensor) and loss.requires_grad for loss in losses)
+            if not are_losses or _torch.current_task_id() != -1:
+                return original(tensors, *args, **kwargs)
+            with weigh(losses) as weighted:
+                return original(structure.unflatten(weighted), *args, **kwargs)
+
+        self._wrap(torch.autograd, "backward", torch.compiler.disable(backward, recursive=False), purpose="weights")
+
     def track_loss_scale(self) -> None:
         """A scaler tells the optimizer its scale only after the exchange, and torch offers no hook before that."""
         announce = torch.compiler.disable(_announce_loss_scale)
@@ -168,9 +181,9 @@ class Patches:
         if self._is_new("compiler"):
             self._undo.callback(_restore_compiler, before_compiling)
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> bool:
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], purpose: str = "") -> bool:
         """`wrapper` gets the original function as its first argument. Returns whether the patch is new."""
-        if not self._is_new((id(owner), name)):
+        if not self._is_new((id(owner), name, purpose)):
             return False
         original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
 

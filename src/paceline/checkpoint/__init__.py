@@ -2,15 +2,16 @@
 
 import functools
 import math
-import operator
 import os
 import random
+import sys
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, SupportsFloat, SupportsIndex
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,14 +24,18 @@ from paceline.checkpoint.copies import CheckpointGroup, Copies
 from paceline.checkpoint.folder import Folder, read
 from paceline.checkpoint.sharing import share
 from paceline.checkpoint.snapshot import Snapshot
-from paceline.errors import InputError
+from paceline.checkpoint.stopping import Decision, SaveVote, Terminated
+from paceline.errors import InputError, require_integer
 from paceline.runtime import job, sitehook
+from paceline.runtime.collectives import SideGroup
 from paceline.runtime.process import at_exit, fail_exit, uncaught_exception
 
 __all__ = ["Checkpoints", "read", "share"]
 
 _WARN_AFTER_SECONDS = 60.0
 _EXIT_PRIORITY = -20  # A failure ends the process at once, so the engine and the store must have finished.
+
+_stop_votes: WeakKeyDictionary[Any, SaveVote] = WeakKeyDictionary()
 
 
 class Checkpoints:
@@ -42,7 +47,7 @@ class Checkpoints:
     """
 
     def __init__(self, directory: str | os.PathLike[str], keep: int = 3) -> None:
-        self._keep = _require_integer("keep", keep, minimum=1)
+        self._keep = require_integer("keep", keep, minimum=1)
         self._folder = Folder(Path(directory).expanduser().absolute())
         self._group: CheckpointGroup | None = None
         self._background = ThreadPoolExecutor(1, "paceline-checkpoints")
@@ -60,7 +65,7 @@ class Checkpoints:
         The checkpoint with the highest `score` is kept as the best. If the write fails, the next `save`, `restore` or
         `wait` raises. If there is no such call, the process exits with status 1.
         """
-        step = _require_integer("step", step, minimum=0)
+        step = require_integer("step", step, minimum=0)
         finite_score = float(score) if score is not None and math.isfinite(score) else None
         group = self._begin("save", step, stateful, "state_dict")
         if not self._is_locked:
@@ -73,12 +78,25 @@ class Checkpoints:
         self._writing = self._background.submit(self._write, group, step, finite_score, list(stateful), snapshots)
         _unawaited_saves(os.getpid()).add(self._writing)
 
+    def save_if_stopped(self, step: SupportsIndex, **stateful: Any) -> None:
+        """Call after every step, on every rank. Once any rank gets SIGTERM, all save, and exit with status 143.
+
+        The ranks learn of the signal a step later, so that none ever waits for the others here.
+        """
+        step = require_integer("step", step, minimum=0)
+        if _stop_vote().cast(step, ranks_synchronize=False) is Decision.STOP:
+            self.save(step, **stateful)
+            self.wait()
+            if dist.get_rank() == 0:
+                log.warning(f"stopped by SIGTERM, with step {step} saved in {self._folder.path}")
+            sys.exit(Terminated.status)
+
     def restore(self, *, step: SupportsIndex | None = None, **stateful: Any) -> int | None:
         """Load the newest intact checkpoint, or that of `step`. Return its step, or None if there is none.
 
         Call this after `parallelize`. Damaged checkpoints are skipped with a warning. Raises if all are damaged.
         """
-        wanted = None if step is None else _require_integer("step", step, minimum=0)
+        wanted = None if step is None else require_integer("step", step, minimum=0)
         group = self._begin("restore", wanted, stateful, "load_state_dict")
         if (found := Copies(group, self._folder).fetch(wanted, stateful)) is None:
             return None
@@ -156,6 +174,17 @@ class Checkpoints:
             Copies(group, self._folder).add(step, score, names, snapshots, self._keep)
 
 
+def _stop_vote() -> SaveVote:
+    """One for the job, since a process has one handler of SIGTERM."""
+    if not dist.is_initialized():
+        job.init()
+    if (vote := _stop_votes.get(dist.group.WORLD)) is None:
+        group = SideGroup("stopping")
+        vote = _stop_votes[dist.group.WORLD] = SaveVote(in_lockstep=True, save_seconds=0, start_vote=group.maximise)
+        vote.listen()
+    return vote
+
+
 @functools.cache
 def _unawaited_saves(_pid: int) -> set[Future[None]]:
     """The saves that this process has not waited for. It does so at exit, and fails if one of them has failed."""
@@ -169,12 +198,6 @@ def _unawaited_saves(_pid: int) -> set[Future[None]]:
 
     at_exit(finish, priority=_EXIT_PRIORITY)
     return saves
-
-
-def _require_integer(name: str, value: SupportsIndex, minimum: int) -> int:
-    if not isinstance(value, SupportsIndex) or operator.index(value) < minimum:
-        raise InputError(f"`{name}` must be an integer of at least {minimum}, but got {value!r}.")
-    return operator.index(value)
 
 
 def _collect_rank_state(stateful: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Keeps a complete copy of each checkpoint in every distinct folder of the job. Every rank calls each method."""
 
-import itertools
 import json
 import socket
 import uuid
@@ -14,15 +13,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline import _torch, log
+from paceline import log
 from paceline.checkpoint.folder import CheckpointWriter, DamagedError, Folder, Manifest, SaveId, best_first, checksum
 from paceline.checkpoint.lock import Lock
 from paceline.checkpoint.snapshot import Snapshot
 from paceline.errors import DiskError, InputError, PacelineError, PeerLostError
-from paceline.runtime.collectives import gather_json, require_same
+from paceline.runtime.collectives import gather_json, new_gloo_group, require_same
 
 _CHUNK_BYTES = 1 << 20
-_group_numbers = itertools.count()
 _locks_of_job: weakref.WeakKeyDictionary[Any, set[Lock]] = weakref.WeakKeyDictionary()
 
 _ERROR_TYPES: dict[str, type[PacelineError]] = {"input": InputError, "peer lost": PeerLostError}
@@ -36,10 +34,7 @@ class CheckpointGroup:
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        store = _torch.default_store()
-        own_store = dist.PrefixStore(f"paceline/checkpoints/{next(_group_numbers)}", store)
-        # A job with one rank opens no port.
-        self._gloo: Any = self.size > 1 and dist.ProcessGroupGloo(own_store, self.rank, self.size, store.timeout)
+        self._gloo: Any = self.size > 1 and new_gloo_group("checkpoints")  # A job with one rank opens no port.
         # Locks last as long as the job, even if the script makes a new `Checkpoints` for each call.
         self.locks = _locks_of_job.setdefault(dist.group.WORLD, set())
         self.hosts: list[str] = self.gather(socket.gethostname())

@@ -10,8 +10,9 @@ from typer import Exit
 
 from paceline.errors import InputError
 from paceline.flags import command, option
-from paceline.launch.doctor import diagnose, findings_as_json, read_model, show_findings
+from paceline.launch.doctor import diagnose, findings_as_json, show_findings
 from paceline.launch.launcher import LocalLauncher
+from paceline.launch.model_shapes import read_model
 from paceline.launch.platforms.ssh import SshLauncher
 from paceline.launch.spec import HOSTFILE_FLAG, SSH_COMMAND_FLAG, SetupFlags
 from paceline.plan.cost import Workload

@@ -23,6 +23,7 @@ from paceline.comm.watchdog import StepWatchdog
 from paceline.errors import PacelineError
 from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
+from paceline.runtime.collectives import keep_in_forks
 from paceline.runtime.job import identify_machine
 from paceline.server import server_count
 
@@ -242,7 +243,7 @@ class Communicator:
         store = dist.PrefixStore(f"group{number}/{ranks[0]}", self._store)
         like = self._gloo_with_device
         options = self._timeout if like is None else _torch.gloo_options_sharing_device(like, self._timeout, threads)
-        backend = dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), options)
+        backend = keep_in_forks(dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), options))
         self._gloo_with_device = like or backend
         return backend
 

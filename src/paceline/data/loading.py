@@ -67,10 +67,14 @@ class TrainingOrder:
 
     def batch(self, step: int, rank: int) -> list[Sample]:
         """A worker's share of a step, which counts from the start of the run."""
+        return self.part(step, range(self._first_of(rank), self._first_of(rank + 1)))
+
+    def part(self, step: int, positions: range) -> list[Sample]:
+        """Those at `positions` in a step's global batch."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         examples, seeds = _shuffle(self.num_examples, self.seed, epoch)
         start = step_in_epoch * self.global_batch_size
-        own = examples.take(range(start + self._first_of(rank), start + self._first_of(rank + 1)), mode="wrap")
+        own = examples.take(range(start + positions.start, start + positions.stop), mode="wrap")
         return list(map(Sample, own.tolist(), seeds[own].tolist()))
 
     def batches(self, rank: int, steps: range) -> Iterator[list[Sample]]:

@@ -126,7 +126,10 @@ class Worker:
     uses_subgroups: bool = False
     """Some of its operations, such as sends, involve only some of the ranks."""
     split: bool = False
-    frozen: bool = False
+    frozen_at: float | None = None
+    handles_sigterm: bool = False
+    saves_when_stopped: bool = False
+    """It uses paceline's own way to save on SIGTERM, after which it never exits with status 0."""
     built_ddp: bool | None = None
     """None until it has reported, which a pod whose log cannot be read never does."""
     reported_peer_lost: bool = False
@@ -175,9 +178,13 @@ def find_failure(workers: Sequence[Worker], now: float, hosts_are_answering: boo
     secondary = [(failed_at, worker) for failed_at, worker in failures if not worker.is_server]
     if not (secondary and hosts_are_answering and now - secondary[0][0] > CAUSE_WAIT_SECONDS):
         return None
-    if frozen := next((worker for worker in workers if worker.frozen), None):
-        return JobFailure(f"{frozen} is frozen{frozen.at_step}: a signal or a debugger has stopped it.")
+    if frozen := next((worker for worker in workers if worker.frozen_at is not None), None):
+        return JobFailure(describe_frozen(frozen))
     return _left_early(finished[0], ranks) if finished else _failed(secondary[0][1])
+
+
+def describe_frozen(worker: Worker) -> str:
+    return f"{worker} is frozen{worker.at_step}: a signal or a debugger has stopped it."
 
 
 def step_counts(workers: Sequence[Worker]) -> str:

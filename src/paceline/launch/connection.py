@@ -1,248 +1,227 @@
-"""The launcher's end of its connection to one agent."""
+"""The launcher's end of its connection to one agent, which it makes again if an outage breaks it."""
 
-import ast
 import asyncio
 import itertools
-import json
 import math
 import time
-from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from paceline.errors import PacelineError
-from paceline.launch.agent import main, protocol
+from paceline.launch.agent import link, main, protocol
+from paceline.launch.channel import Channel, HostError
 from paceline.launch.hosts import Host
 from paceline.launch.transport import Transport
 from paceline.runtime import sitehook
 
-# This command runs the first line of stdin, which is the loader below. The loader then reads the agent's modules.
-_BOOTSTRAP = "import sys; exec(eval(sys.stdin.buffer.readline()))"
-# Grid Engine's qrsh hangs if it is given more than a pipe holds before its command runs, so the loader must ask for the
-# modules.
-_REQUEST = b"paceline loader ready\n"
-# If the transport needs flow control, the agent writes this line to stderr for each block of input that it has read.
-_ACK, _ACK_BYTES = b"paceline read input\n", 1024
-_LOADER = """
-if sys.version_info < (3, 8):
-    sys.exit("python3 is older than 3.8")
-import importlib.util, io, json, os
-class Input(io.RawIOBase):
-    unreported = 0
-    def readable(self):
-        return True
-    def readinto(self, buffer):
-        count = os.readv(0, [buffer])
-        acks, self.unreported = divmod(self.unreported + count, {ack_bytes})
-        if acks:
-            os.write(2, {ack!r} * acks)
-        return count
-if {paced}:
-    sys.stdin = io.TextIOWrapper(io.BufferedReader(Input()))
-os.write(1, {request!r})
-sources = json.loads(sys.stdin.buffer.read({sources_size}))
-class Importer:
-    def find_spec(self, name, path=None, target=None):
-        return importlib.util.spec_from_loader(name, self, is_package=True) if name in sources else None
-    def create_module(self, spec):
-        return None
-    def exec_module(self, module):
-        exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
-sys.meta_path.insert(0, Importer())
-importlib.import_module({main!r}).main(sources[{sitehook!r}])
-"""
+_RETRY_SECONDS = 2.5  # Tries overlap, since TCP waits ever longer between the packets of one.
+_TRY_SECONDS = 25.0
+_AFTERMATH_SECONDS = 10.0  # A connection that closes this soon after an outage may have been closed by it.
+_CHECK_THE_HOST = "Check that it is up, and its system log."
 
 
-class HostError(PacelineError):
-    """Something went wrong on one host, or on the way to it."""
-
-    def __init__(self, host: Host, what: str, fix: str, status: int = 1) -> None:
-        super().__init__(f"{host}: {what}. {fix}")
-        self.host, self.what, self.fix, self.status = host, what, fix, status
-
-
-class ConnectionDropped(HostError):
-    """A busy server closed the connection before anything ran, so it is safe to try again."""
-
-
-class LauncherSuspended(HostError):
+class LauncherAway(HostError):
     """A host's agent has gone because the launcher was silent, and not for any fault of the host's."""
 
 
 class AgentConnection:
-    def __init__(self, transport: Transport, host: Host, process: Process) -> None:
-        assert process.stdin and process.stdout and process.stderr
+    def __init__(self, transport: Transport, host: Host, channel: Channel) -> None:
         self.host = host
         self.on_event: Callable[[protocol.Message], None] = lambda event: None
         self.failure: BaseException | None = None
-        self._transport = transport
-        self._process = process
-        self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
-        self._last_heard = time.monotonic()
-        self._last_heartbeat = time.time()  # Unlike the monotonic clock, this one runs while the machine sleeps.
-        self._suspended_seconds = 0.0
-        self._error_text = b""
-        self._unsent = bytearray()
-        self._window_bytes = transport.stdin_window_bytes
+        self.was_lost = False
+        """Whether it had failed, or was silent, when it was closed."""
+        self._transport, self._channel = transport, channel
+        self._channels = [channel]
+        self._outage_seconds = protocol.FIRST_OUTAGE_SECONDS
+        self._socket_name = ""
+        self._last_heard, self._silence_ended = time.monotonic(), -math.inf
+        self._last_awake = time.time()  # Unlike the monotonic clock, this one runs while the machine sleeps.
+        self._suspended_at = math.inf
+        self._has_timed_out = self._was_asked_to_stop = self._is_closing = False
+        self._broken_by = ""
+        self._received = 0
         self._request_ids = itertools.count()
-        self._replies: dict[int, asyncio.Future[protocol.Message]] = {}
-        self._readers = [asyncio.create_task(self._read_stderr())]
-        self._heartbeats: asyncio.Future[None] = asyncio.Future()
+        self._requests: dict[int, tuple[protocol.Message, asyncio.Future[protocol.Message]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._listener = self._spawn(self._listen())
+        self._spawn(self._send_heartbeats())
 
     @classmethod
     async def open(cls, transport: Transport, host: Host, timeout_seconds: float) -> Self:
-        # A new session keeps Ctrl-C from reaching it, so that the launcher can stop the job in the right order.
-        process = await asyncio.create_subprocess_exec(
-            *agent_command(transport, host), stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True, limit=1 << 23
-        )
-        agent = cls(transport, host, process)
-        try:
-            async with _timeout(timeout_seconds):
-                loader, modules = _agent_program(paced=transport.stdin_window_bytes is not None)
-                agent._stdin.write(loader)
-                await agent._stdout.readuntil(_REQUEST)
-                agent._write(modules)
-                await agent._stdout.readuntil(protocol.READY_LINE)
-        except TimeoutError:
-            await agent._disconnect()
-            reason = f"no answer in {timeout_seconds:g} s"
-            fix = f"{transport.suggest_fix(host, reason)} If it is only slow, raise --start-timeout."
-            raise HostError(host, f"cannot start the agent ({reason})", fix) from None
-        except (EOFError, asyncio.LimitOverrunError):
-            await agent._disconnect()
-            reason = agent._last_error_line() or "no error message"
-            error = (
-                ConnectionDropped if transport.was_dropped(agent._error_text.decode(errors="replace")) else HostError
-            )
-            raise error(host, f"cannot start the agent ({reason})", transport.suggest_fix(host, reason)) from None
-        except asyncio.CancelledError:
-            await agent._disconnect()
-            raise
-        agent._last_heard, agent._last_heartbeat = time.monotonic(), time.time()
-        agent._readers.append(asyncio.create_task(agent._listen()))
-        agent._heartbeats = asyncio.create_task(agent._send_heartbeats())
-        return agent
+        return cls(transport, host, await Channel.open(transport, host, main.main, sitehook.files(), timeout_seconds))
 
     @property
     def silent_seconds(self) -> float:
+        self._notice_suspension()
         return time.monotonic() - self._last_heard
+
+    async def outlast_outages(self, seconds: float, socket_name: str) -> None:
+        """From now on, both ends wait out a silence of `seconds`. This ends any earlier agent with `socket_name`."""
+        await self.call("set_outage_timeout", seconds=seconds)
+        self._outage_seconds = seconds
+        if self._transport.can_reconnect:
+            await self.call("accept_connections", math.inf, name=socket_name)
+            self._socket_name = socket_name
+            self._spawn(self._reconnect_when_silent())
 
     async def call(self, service: str, timeout_seconds: float = 30, **arguments: object) -> Any:
         """Call one of the agent's services.
 
-        If the host is lost meanwhile, this raises without waiting for the timeout.
+        An outage does not count toward the timeout. If the host is lost meanwhile, this raises at once.
         """
         if self.failure:
             raise self.failure
-        request_id = next(self._request_ids)
-        self._replies[request_id] = asyncio.get_running_loop().create_future()
-        self._send({"kind": "request", "id": request_id, "service": service, "arguments": arguments})
+        self._was_asked_to_stop |= service == "request_stop"
+        request = {"kind": "request", "id": (number := next(self._request_ids)), "service": service}
+        request["arguments"] = arguments
+        _, reply = self._requests[number] = request, asyncio.get_running_loop().create_future()
+        self._send(request)
         try:
-            async with _timeout(timeout_seconds):
-                reply = await self._replies[request_id]
-        except TimeoutError:
-            what = f"its agent is stuck in {service!r} after {timeout_seconds:g} s"
-            raise HostError(self.host, what, "Check its disks and mounts.") from None
+            waited_seconds = 0
+            while not (await asyncio.wait([reply], timeout=1))[0]:
+                waited_seconds += self.silent_seconds < protocol.QUIET_SECONDS
+                if waited_seconds >= timeout_seconds:
+                    what = f"its agent is stuck in {service!r} after {timeout_seconds:g} s"
+                    raise HostError(self.host, what, "Check its disks and mounts.")
         finally:
-            del self._replies[request_id]
-        if "error" in reply:
-            raise HostError(self.host, **reply["error"])
-        return reply["result"]
+            del self._requests[number]
+        if "error" in reply.result():
+            raise HostError(self.host, **reply.result()["error"])
+        return reply.result()["result"]
 
     async def close(self) -> None:
         """End the agent, which ends its workers. One that cannot be reached does so by itself."""
-        self._stdin.close()
-        # An agent that timed out while the launcher was suspended is letting its workers save, with its own deadline.
-        deadline = math.inf if self._suspended_seconds else time.monotonic() + protocol.GRACE_SECONDS + 3
-        while self._process.returncode is None and self.silent_seconds < 5 and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-        await self._disconnect()
-
-    async def _disconnect(self) -> None:
-        self._stdin.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 0.2)
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                self._process.kill()
-        await asyncio.wait([*self._readers, asyncio.create_task(self._process.wait())], timeout=1)
-        for task in [*self._readers, self._heartbeats]:
-            task.cancel()
+        self._is_closing, self.was_lost = True, bool(self.failure) or self._is_cut_off
+        # If this came on the heels of a late request to stop, the workers would have no time to save.
+        if not (self._was_asked_to_stop and self._is_cut_off):
+            self._send({"kind": "end"})
+        self._channel.close_input()
+        deadline = time.monotonic() + protocol.GRACE_SECONDS + 3
+        try:
+            # An agent that has given up on the launcher is letting its workers save, with its own deadline.
+            while not self._channel.has_ended and self.silent_seconds < 5:
+                if time.monotonic() > deadline and not self._has_timed_out:
+                    break
+                await asyncio.sleep(0.02)
+        finally:
+            for task in self._tasks - {self._listener}:
+                task.cancel()
+            await asyncio.gather(*(channel.disconnect() for channel in self._channels))
+        await asyncio.wait([self._listener, *self._tasks], timeout=1)
+        self._listener.cancel()
 
     async def _listen(self) -> None:
+        channel = self._channel
         try:
-            while (line := await self._stdout.readline()).endswith(b"\n"):
-                self._last_heard = time.monotonic()
-                message = protocol.decode(line)
-                if message["kind"] == "error":
-                    self._fail(HostError(self.host, **message["error"]))
-                elif message["kind"] == "reply":
-                    if (reply := self._replies.get(message["id"])) and not reply.done():
-                        reply.set_result(message)
-                elif message["kind"] != "heartbeat":
-                    self.on_event(message)
+            while (line := await channel.output.readline()).endswith(b"\n"):
+                self._hear(protocol.decode(line))
                 await asyncio.sleep(0)  # Yield to the other hosts, however much this one prints.
         except Exception as error:
             self._fail(error)
             return
-        await asyncio.wait(self._readers[:1], timeout=1)
-        self._lose(self._last_error_line() or "its agent ended", "Check that it is up, and its system log.")
+        reason = await channel.last_error_line() or "its agent ended"
+        was_silent = self.silent_seconds > protocol.QUIET_SECONDS
+        follows_outage = was_silent or time.monotonic() - self._silence_ended < _AFTERMATH_SECONDS
+        if self._socket_name and (follows_outage or self._transport.is_outage(reason)):
+            self._broken_by = reason
+        else:
+            self._lose(reason, _CHECK_THE_HOST)
+
+    def _hear(self, message: protocol.Message) -> None:
+        if self.silent_seconds > protocol.QUIET_SECONDS:
+            self._silence_ended = time.monotonic()
+        elif time.monotonic() - self._silence_ended > _AFTERMATH_SECONDS and not self._has_timed_out:
+            self._suspended_at = math.inf
+        self._last_heard = time.monotonic()
+        self._received += 1
+        while len(self._channels) > 1:  # The agent has left them, and so will not take their end for the job's.
+            self._spawn(self._channels.pop(0).disconnect())
+        match message["kind"]:
+            case "error":
+                self._fail(HostError(self.host, **message["error"]))
+            case "reply":
+                if message["id"] in self._requests and not (reply := self._requests[message["id"]][1]).done():
+                    reply.set_result(message)
+            case "timed_out":
+                self._has_timed_out = True
+            case "heartbeat":
+                pass
+            case _:
+                self.on_event(message)
 
     async def _send_heartbeats(self) -> None:
-        while not self._stdin.is_closing():
-            self._send({"kind": "heartbeat"})
+        while not self._is_closing:
+            self._send_heartbeat()
             await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
-            self._notice_suspension()
-            if self.silent_seconds > protocol.LAUNCHER_TIMEOUT_SECONDS:
-                self._lose(f"silent for {self.silent_seconds:.0f} s", "Check its power and its network cable.")
+            if self.silent_seconds > self._outage_seconds + protocol.LAUNCHER_MARGIN_SECONDS:
+                fix = "Check its power and its network cable."
+                fix += " To wait longer for it, raise --outage-timeout." * bool(self._socket_name)
+                self._lose(f"silent for {self.silent_seconds:.0f} s", fix)
+
+    def _send_heartbeat(self) -> None:
+        self._send({"kind": "heartbeat", "received": self._received})
+
+    async def _reconnect_when_silent(self) -> None:
+        while not (self.failure or self._is_closing):
+            if self._is_cut_off:
+                self._spawn(self._reconnect())
+            await asyncio.sleep(_RETRY_SECONDS if self._is_cut_off else 0.2)
+
+    @property
+    def _is_cut_off(self) -> bool:
+        return bool(self._broken_by) or self.silent_seconds > protocol.QUIET_SECONDS
+
+    async def _reconnect(self) -> None:
+        replaced = self._channel
+        try:
+            channel = await Channel.open(self._transport, self.host, link.relay, self._socket_name, _TRY_SECONDS)
+        except HostError as error:
+            # A host that refuses the connection is within reach, so an outage no longer explains the break.
+            if protocol.AGENT_GONE in error.what or (self._broken_by and "refused" in error.what):
+                is_explained = self._broken_by and not self._transport.is_outage(self._broken_by)
+                self._lose(self._broken_by if is_explained else protocol.AGENT_GONE, _CHECK_THE_HOST)
+            return
+        if self._channel is not replaced or self._is_closing or not self._is_cut_off:
+            await channel.disconnect()
+            return
+        self._listener.cancel()
+        self._channels.append(channel)
+        self._channel, self._broken_by = channel, ""
+        self._last_heard = self._silence_ended = time.monotonic()
+        self._send_heartbeat()
+        for request, _ in self._requests.values():
+            self._send(request)
+        self._listener = self._spawn(self._listen())
 
     def _notice_suspension(self) -> None:
-        seconds, self._last_heartbeat = time.time() - self._last_heartbeat, time.time()
-        if seconds > protocol.AGENT_TIMEOUT_SECONDS:
-            self._suspended_seconds = seconds
-            self._last_heard = time.monotonic()  # Nobody was listening, so the host has not been silent.
+        seconds, self._last_awake = time.time() - self._last_awake, time.time()
+        if seconds > protocol.QUIET_SECONDS:
+            self._suspended_at = min(self._suspended_at, time.time() - seconds)
+            self._last_heard = self._silence_ended = time.monotonic()  # Nobody listened, so the host was not silent.
 
     def _lose(self, reason: str, fix: str) -> None:
-        self._notice_suspension()
-        if self._suspended_seconds:
-            what = f"stopped the job, since the launcher was suspended for {self._suspended_seconds:.0f} s"
-            fix = "Resume from the last checkpoint, with --detach and from a machine that stays awake."
-            self._fail(LauncherSuspended(self.host, what, fix))
+        if (seconds := time.time() - self._suspended_at) > self._outage_seconds:
+            why = f"the launcher was suspended for {seconds:.0f} s"
+        elif self._has_timed_out:
+            why = f"it heard nothing from the launcher for {self._outage_seconds:g} s"
         else:
             self._fail(HostError(self.host, f"lost this host ({reason})", fix))
-
-    async def _read_stderr(self) -> None:
-        while data := await self._stderr.read(4096):
-            printed = self._error_text + data
-            self._error_text = printed.replace(_ACK, b"")[-4096:]
-            if self._window_bytes is not None:
-                self._window_bytes += printed.count(_ACK) * _ACK_BYTES
-                self._write(b"")
-
-    def _last_error_line(self) -> str:
-        lines = self._error_text.decode(errors="replace").strip().splitlines()
-        return self._transport.error_line(lines).rstrip(".") if lines else ""
+            return
+        fix = "Resume from the last checkpoint, with a longer --outage-timeout or from a machine that stays connected."
+        self._fail(LauncherAway(self.host, f"stopped the job, since {why}", fix))
 
     def _send(self, message: protocol.Message) -> None:
-        self._write(protocol.encode(message))
+        self._channel.write(protocol.encode(message))
 
-    def _write(self, data: bytes) -> None:
-        """Send as much as the transport's window allows. The rest follows as the agent's acknowledgements arrive."""
-        if self._window_bytes is not None:
-            self._unsent += data
-            data = bytes(self._unsent[: self._window_bytes])
-            del self._unsent[: len(data)]
-            self._window_bytes -= len(data)
-        if not self._stdin.is_closing():
-            self._stdin.write(data)
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
-        for reply in self._replies.values():
+        for _, reply in self._requests.values():
             if not reply.done():
                 reply.set_exception(self.failure)
 
@@ -251,47 +230,3 @@ def error_with_status(message: str, status: int = 1) -> PacelineError:
     error = PacelineError(message)
     error.status = status
     return error
-
-
-def agent_command(transport: Transport, host: Host) -> list[str]:
-    return transport.python_command(host, ["-I", "-Xutf8", "-c", _BOOTSTRAP, "paceline-agent"])
-
-
-def _timeout(seconds: float) -> asyncio.Timeout:
-    return asyncio.timeout(None if math.isinf(seconds) else seconds)
-
-
-@cache
-def _agent_program(paced: bool) -> tuple[bytes, bytes]:
-    """The loader, and the modules."""
-    sources = json.dumps(_collect_sources(main.__name__, {})).encode()
-    loader = _LOADER.format(
-        request=_REQUEST,
-        paced=paced,
-        ack=_ACK,
-        ack_bytes=_ACK_BYTES,
-        sources_size=len(sources),
-        main=main.__name__,
-        sitehook=sitehook.__name__,
-    )
-    return ascii(loader).encode() + b"\n", sources
-
-
-def _collect_sources(name: str, sources: dict[str, str]) -> dict[str, str]:
-    """Add the module `name` to `sources`, with every paceline module that it imports, directly or not.
-
-    Packages are sent empty, because their `__init__.py` may import what only the launcher has.
-    """
-    if name in sources:
-        return sources
-    if parent := name.rpartition(".")[0]:
-        _collect_sources(parent, sources)
-    spec = find_spec(name)
-    assert spec and spec.origin
-    sources[name] = "" if spec.submodule_search_locations else Path(spec.origin).read_text("utf-8")
-    for node in ast.parse(sources[name]).body:
-        if isinstance(node, ast.ImportFrom) and node.module and node.module.partition(".")[0] == "paceline":
-            is_package = not _collect_sources(node.module, sources)[node.module]
-            for alias in node.names if is_package else ():
-                _collect_sources(f"{node.module}.{alias.name}", sources)
-    return sources

@@ -3,15 +3,14 @@
 import itertools
 import json
 import math
-import re
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 
 from rich import box
 from rich.console import Console
@@ -19,29 +18,24 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline import log
-from paceline.errors import InputError, PacelineError
+from paceline.errors import PacelineError
 from paceline.launch import checks
+from paceline.launch.addresses import choose_endpoints, explain_blocked_pairs, find_blocked_pairs
 from paceline.launch.agent import protocol
 from paceline.launch.agent.network import Endpoint
-from paceline.launch.agent_group import (
-    AgentGroup,
-    choose_endpoints,
-    describe_blocked_pairs,
-    find_blocked_pairs,
-    start_workers,
-)
+from paceline.launch.agent_group import AgentGroup
 from paceline.launch.checks import Problem
 from paceline.launch.connection import AgentConnection
 from paceline.launch.hosts import Host, Hostfile, place
 from paceline.launch.jobs import JobFolder
 from paceline.launch.spec import HostSetup, JobSpec
+from paceline.launch.start import start_workers
 from paceline.launch.transport import Transport, last_line
 from paceline.plan import cost
-from paceline.plan.treatment import TensorShape
 from paceline.runtime.ranks import RankInfo
 from paceline.text import format_bytes, format_count, format_list, format_rate
 
-# These need torch, which the launcher never imports, so they run as separate programs.
+# This needs torch, which the launcher never imports, so it runs as a separate program.
 _ALL_REDUCE_PROGRAM = """
 import json, os, time, torch, torch.distributed as dist, paceline
 job = paceline.init()
@@ -56,33 +50,30 @@ for server in range(int(os.environ["PACELINE_SERVERS"])):
     ones = torch.ones(256)
     job_client().sum("doctor", server, ones, position=job.rank, contributors=job.world_size).result()
     assert ones.eq(job.world_size).all().item(), f"the sum on server {server} is wrong"
+from paceline.runtime import collectives
+from paceline.runtime.job import identify_machine
+def measure_flops():
+    side, dtype = (4096, torch.float16) if job.device.type == "cuda" else (512, torch.float32)
+    matrix = torch.rand(side, side, dtype=dtype, device=job.device)
+    (matrix @ matrix)[0, 0].item()
+    count, start = 0, time.perf_counter()
+    while time.perf_counter() - start < 0.2:
+        (matrix @ matrix)[0, 0].item()
+        count += 1
+    return count * 2 * side**3 / (time.perf_counter() - start)
+machines = collectives.gather_json(identify_machine().split()[-1])
+for turn in range(max(map(machines.count, machines))):  # Containers on one machine would slow each other.
+    if machines[: job.rank].count(machines[job.rank]) == turn:
+        flops = measure_flops()
+    dist.all_reduce(torch.zeros(1))
+result["flops"] = collectives.gather_json(flops)
 print("\\nresult", json.dumps(result))
 dist.destroy_process_group()
-"""
-# A Hugging Face model is built from its configuration on the meta device, so no weights are downloaded.
-_LIST_SHAPES_PROGRAM = """
-import os, sys, torch, torchvision.models as models
-name = sys.argv[1]
-if name.lower() in models.list_models() and not os.path.isfile(f"{name}/config.json"):
-    options = {"weights_backbone": None} if name.lower() not in models.list_models(models) else {}
-    model = models.get_model(name.lower(), **options)
-else:
-    try:
-        import transformers
-    except ImportError:
-        sys.exit("torchvision has no such model, and one from Hugging Face needs `pip install transformers`")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        sys.exit(f"torchvision has no such model, and transformers says: {str(error).strip().splitlines()[0]}")
-    with_head = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.device("meta"):
-        model = with_head(config) if with_head else transformers.AutoModel.from_config(config)
-print([list(parameter.shape) for parameter in model.parameters()])
 """
 
 JSON_FORMAT = 1
 
+_NOTABLE_GAIN = 1.25
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
@@ -103,6 +94,8 @@ class HostStatus:
     bits_per_second: float | None = None
     round_trip_seconds: float | None = None
     slow: bool = False
+    flops: float | None = None
+    """Of one worker, in a matrix product."""
 
 
 @dataclass
@@ -110,6 +103,8 @@ class Findings:
     statuses: dict[Host, HostStatus]
     problems: list[Problem] = field(default_factory=list)
     all_reduce: protocol.Message | None = None
+    balance: str | None = None
+    """Why uneven shares of the batch would help, if they would."""
     prediction: cost.Prediction | None = None
     remedies: list[cost.Remedy] = field(default_factory=list)
     outlook: dict[int, cost.Prediction] = field(default_factory=dict)
@@ -145,6 +140,7 @@ async def diagnose(
             check = "host" if findings.statuses[error.host].reachable else "access"
             findings.problems.append(Problem("error", check, [error.host], error.what, error.fix))
     findings.problems = checks.merge(findings.problems)
+    findings.balance = advise_balance(findings.statuses)
     if workload:
         _predict(workload, findings)
     return findings
@@ -187,8 +183,7 @@ async def _try_network(group: AgentGroup, findings: Findings) -> bool:
     for pair in blocked:
         findings.statuses[pair.source].cannot_reach.append(str(pair.target))
     if blocked:
-        targets = list(dict.fromkeys(pair.target for pair in blocked))
-        findings.problems.append(Problem("error", "network", targets, *describe_blocked_pairs(blocked)))
+        findings.problems.append(await explain_blocked_pairs(group, blocked))
     else:
         for problem in checks.check_bandwidth(await _measure_links(group, endpoints, findings)):
             findings.statuses[problem.hosts[0]].slow = True
@@ -209,6 +204,31 @@ async def _try_all_reduce(group: AgentGroup, hostfile: Hostfile, findings: Findi
         what = f"the all-reduce failed: {str(error).rstrip('.')}"
         fix = "Fix the other problems first. On GPUs, --env NCCL_DEBUG=INFO shows more detail."
         findings.problems.append(Problem("error", "all-reduce", [agent.host for agent in able], what, fix))
+        return
+    workers = [findings.statuses[agent.host] for agent in able if agent.host in hostfile.slots]
+    for status, flops in zip(workers, findings.all_reduce.pop("flops"), strict=True):
+        status.flops = flops / (status.slots if findings.all_reduce["device"] == "cpu" else 1)
+
+
+def advise_balance(statuses: dict[Host, HostStatus]) -> str | None:
+    fix = "Pass --balance to a recipe, or use paceline.data.BalancedSampler."
+    workers = [(status.flops, host) for host, status in statuses.items() if status.flops for _ in range(status.slots)]
+    if workers:
+        (slowest, host), mean = min(workers, key=itemgetter(0)), fmean(flops for flops, _ in workers)
+        if mean >= _NOTABLE_GAIN * slowest:
+            fastest = max(flops for flops, _ in workers)
+            return (
+                f"a worker on {host} computes at {slowest / fastest:.0%} of the fastest one's speed, so uneven shares "
+                f"of the batch could be up to {mean / slowest:.1f} times as fast. {fix}"
+            )
+    cards = {
+        gpu["name"] for status in statuses.values() if status.slots for gpu in (status.resources or {}).get("gpus", ())
+    }
+    return (
+        f"the GPUs differ ({format_list(sorted(cards))}), and the slowest sets the pace. {fix}"
+        if len(cards) > 1
+        else None
+    )
 
 
 def _predict(workload: cost.Workload, findings: Findings) -> None:
@@ -287,21 +307,6 @@ async def run_all_reduce(group: AgentGroup, hostfile: Hostfile) -> protocol.Mess
     return {"hosts": len(placement.hosts), "servers": len(servers), **json.loads(result)}
 
 
-def read_model(model: str) -> tuple[int, list[TensorShape]]:
-    """The number of a model's parameters, and their shapes if those are known.
-
-    `model` is a count such as 25.6M, one of torchvision's names, or a Hugging Face model's name or folder.
-    """
-    if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([KMB]?)", model.upper()):
-        return math.ceil(float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]]), []
-    result = subprocess.run([sys.executable, "-c", _LIST_SHAPES_PROGRAM, model], capture_output=True)
-    if result.returncode:
-        fix = "Check the name, or give a parameter count such as 25.6M."
-        raise InputError(f"--model {model!r}: {last_line(result.stderr)}. {fix}")
-    shapes = list(map(TensorShape, json.loads(result.stdout.splitlines()[-1])))
-    return sum(shape.values for shape in shapes), shapes
-
-
 def findings_as_json(findings: Findings) -> protocol.Message:
     remedies = [remedy._asdict() for remedy in findings.remedies]
     outlook = [{"hosts": hosts, **prediction._asdict()} for hosts, prediction in findings.outlook.items()]
@@ -311,6 +316,7 @@ def findings_as_json(findings: Findings) -> protocol.Message:
         "hosts": [{"host": str(host), **asdict(status)} for host, status in findings.statuses.items()],
         "problems": [{**problem._asdict(), "hosts": list(map(str, problem.hosts))} for problem in findings.problems],
         "all_reduce": findings.all_reduce,
+        "balance": findings.balance,
         "prediction": findings.prediction
         and {**findings.prediction._asdict(), "remedies": remedies, "outlook": outlook},
     }
@@ -385,6 +391,8 @@ def _conclusions(findings: Findings) -> Iterator[str]:
         )
     elif all(problem.check != "all-reduce" for problem in findings.problems):
         yield "all-reduce: not tried. Fix the errors above first"
+    if findings.balance:
+        yield f"balance: {findings.balance}"
     if prediction := findings.prediction:
         yield (
             f"prediction: at best {prediction.scaling:.0%} scaling (DDP {prediction.ddp_scaling:.0%}), "

@@ -22,16 +22,20 @@ from paceline import log
 from paceline.errors import InputError, PacelineError
 from paceline.launch import checks
 from paceline.launch.agent.workers import SPLIT_DONE, SPLIT_REQUEST
-from paceline.launch.agent_group import AgentGroup, start_workers
-from paceline.launch.connection import agent_command
-from paceline.launch.hosts import MAX_WORKERS_PER_HOST, Host, Hostfile, Placement, place, place_again
+from paceline.launch.agent_group import AgentGroup
+from paceline.launch.channel import agent_command
+from paceline.launch.hosts import MAX_WORKERS_PER_HOST, Host, Hostfile, Placement, place
 from paceline.launch.jobs import JobFolder, show_journal
+from paceline.launch.outages import report_outages
+from paceline.launch.restarts import HostPool, MayRestart
 from paceline.launch.spec import SERVER_COMMAND, JobSpec
-from paceline.launch.transport import Transport
+from paceline.launch.start import start_workers
+from paceline.launch.supervisor import Supervisor
+from paceline.launch.transport import Transport, in_background
 from paceline.runtime.ranks import current_rank_info
 from paceline.runtime.rendezvous import rendezvous_variables
 from paceline.runtime.sitehook import worker_folder
-from paceline.text import format_count
+from paceline.text import format_list
 
 
 class Launcher(ABC):
@@ -96,7 +100,12 @@ class AgentLauncher(Launcher, Transport):
     def use_hosts(self, hostfile: Hostfile, placement: Placement | None = None) -> None:
         self._hostfile = hostfile
         self.placement = placement or place(hostfile, self.spec.workers, self.spec.servers)
-        self._last_placement = self.placement
+        self._pool = HostPool(self, self.spec, hostfile, self.placement, self.current_hosts)
+        self._starts = 0
+
+    def current_hosts(self) -> Hostfile:
+        """With any that the user has listed since the launch."""
+        return self._hostfile
 
     def describe(self) -> str:
         lines = [f"# {self.placement}"]
@@ -107,22 +116,40 @@ class AgentLauncher(Launcher, Transport):
         return "\n".join(lines)
 
     async def attempt(self, job: JobFolder, restart: int) -> PacelineError | None:
-        job.set_hosts(list(map(str, self.placement.hosts)))
-        spec = self.spec.restarted(restart) if restart else self.spec
-        hosts = self._hostfile.hosts if restart else self.placement.hosts
-        # Each attempt has its own agents, so that nothing is left over from the one before.
-        async with AgentGroup.connect(self, spec.setup, hosts) as group:
-            await (self._prepare_restart(group, job) if restart else self._prepare(group, job))
+        try:
+            while await self._start_once(job):
+                pass
+        except MayRestart as failure:
+            return failure.error
+        return None
+
+    async def _start_once(self, job: JobFolder) -> bool:
+        """Run the workers, with new agents, and return whether they were paused to take in more hosts."""
+        pool, is_first = self._pool, not self._starts
+        spec = self.spec if is_first else self.spec.restarted(self._starts)
+        job.set_hosts(list(map(str, pool.placement.hosts)))
+        async with (
+            pool.connect_first() if is_first else pool.connect_again(job.notify) as group,
+            in_background(report_outages(lambda: group.agents, spec.outage_seconds, job.notify)),
+        ):
+            if is_first:
+                await self._prepare(group, job)
+            self._starts += 1
             supervisor = None
             try:
-                supervisor = await start_workers(group, spec, self._last_placement, job)
-                await supervisor.supervise(group.close)
+                supervisor = await start_workers(group, spec, pool.placement, job)
+                async with in_background(self._take_hosts_back(group, supervisor, job)):
+                    await supervisor.supervise(group.close)
             except PacelineError as error:
                 # A restart is of no use if a scheduler is taking the hosts back, or if the job has never run.
-                if supervisor.preemption if supervisor else not restart:
+                if supervisor.preemption if supervisor else is_first:
                     raise
-                return error
-        return None
+                raise MayRestart(error) from None
+        return supervisor.is_paused
+
+    async def _take_hosts_back(self, group: AgentGroup, supervisor: Supervisor, job: JobFolder) -> None:
+        ready = await self._pool.await_missing_hosts(group, job.notify)
+        await supervisor.pause(f"{format_list(ready)} {'is' if len(ready) == 1 else 'are'} ready to join")
 
     async def _prepare(self, group: AgentGroup, job: JobFolder) -> None:
         """Set up the hosts and run the doctor's quick checks. Only a missing folder or program is an error."""
@@ -131,14 +158,16 @@ class AgentLauncher(Launcher, Transport):
         group.raise_errors()
         for problem in checks.check_folder(group.without_folder):
             raise InputError(str(problem))
-        program, *arguments = self.spec.command
+        program = self.spec.command[0]
         workers = group.subset([agent for agent in group.agents if agent.host in self.placement.workers])
         problems = list(checks.check_environment(group.without_environment))
         if not self.is_local:
             versions = await group.all(lambda agent: agent.call("versions"))
             by_host = {agent.host: found for agent, found in versions.items()}
             problems += checks.check_versions(by_host, self.placement.server_hosts)
-            problems += await _compare_files(workers, arguments)
+            problems += await _compare_files(workers, self.spec.words)
+            if self.spec.max_restarts:
+                await self._pool.take_inventory(workers)
         for problem in problems:
             job.notify(f"warning: {problem}")
         # A scheduler passes all variables on.
@@ -146,25 +175,6 @@ class AgentLauncher(Launcher, Transport):
             job.notify(f"not forwarding {', '.join(names)}. To forward one, add --env NAME, as in --env {names[0]}.")
         fix, variables = "Install it there, or use --prepare or --sync-dst-dir.", self.spec.worker_variables
         await workers.all(lambda agent: agent.call("require_program", name=program, fix=fix, variables=variables))
-
-    async def _prepare_restart(self, group: AgentGroup, job: JobFolder) -> None:
-        """Place the job on the hosts that still work. They may include one that was idle or has come back."""
-        hostfile, first = self._hostfile, self.placement
-        await group.prepare_hosts(
-            job.notify, {*first.server_hosts, *(set(hostfile.hosts) - set(hostfile.slots))}, again=True
-        )
-        unusable = {error.host: error.what for error in group.errors}
-        unusable |= {host: f"cannot enter the working folder {why}" for host, why in group.without_folder.items()}
-        for host, why in unusable.items():
-            job.notify(f"leaving out {host}: {why}")
-        placement = place_again(hostfile, first, self._last_placement, set(hostfile.hosts) - set(unusable))
-        if placement.worker_count < self.spec.min_workers:
-            raise PacelineError(
-                f"cannot restart: the remaining hosts have room for {format_count(placement.worker_count, 'worker')}, "
-                f"and --min-workers is {self.spec.min_workers}. Repair the lost hosts or lower it, and resume the run."
-            )
-        await group.keep_only(placement.hosts)
-        self._last_placement = placement
 
 
 @dataclass
@@ -182,9 +192,8 @@ class LocalLauncher(AgentLauncher):
         return f"Check that {sys.executable} runs, and that the folder for temporary files is writable."
 
 
-async def _compare_files(group: AgentGroup, arguments: list[str]) -> list[checks.Problem]:
+async def _compare_files(group: AgentGroup, words: list[str]) -> list[checks.Problem]:
     """Compare the sizes of the files that the command's arguments name."""
-    words = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
     sizes = await group.all(lambda agent: agent.call("file_sizes", paths=words))
     problems: list[checks.Problem] = []
     for index, word in enumerate(words):

@@ -13,10 +13,11 @@ from paceline.errors import InputError
 from paceline.flags import flag_name, option
 from paceline.launch.hosts import MAX_WORKERS, MAX_WORKERS_PER_HOST
 from paceline.plan.options import Options
-from paceline.runtime.sitehook import REPLACE_DDP_VARIABLE
+from paceline.runtime.sitehook import OUTAGE_VARIABLE, REPLACE_DDP_VARIABLE, STALL_VARIABLE
 from paceline.text import read_small_text
 
 SERVER_COMMAND = ["python3", "-m", "paceline", "serve"]
+MIN_OUTAGE_SECONDS, MAX_OUTAGE_SECONDS = 5, 86_400  # A busy host can be silent for seconds.
 
 # Only these are sent to other hosts by default, so that no credential leaves this machine by accident.
 _FORWARDED_NAMES = {
@@ -70,6 +71,7 @@ class JobSpec:
     server_variables: dict[str, str] = field(default_factory=dict)
     stall_seconds: float = 1800
     stop_seconds: float = 25
+    outage_seconds: float = 300
     max_restarts: int = 0
     min_workers: int = 1
     joins_outer_job: bool = False
@@ -78,6 +80,15 @@ class JobSpec:
     @property
     def replaces_ddp(self) -> bool:
         return REPLACE_DDP_VARIABLE in self.worker_variables
+
+    @property
+    def words(self) -> list[str]:
+        """The command's arguments that may name files: of a flag such as `--data=a`, the value."""
+        return [word.partition("=")[2] if word.startswith("-") else word for word in self.command[1:]]
+
+    @property
+    def timeout_variables(self) -> dict[str, str]:
+        return {STALL_VARIABLE: str(self.stall_seconds), OUTAGE_VARIABLE: str(self.outage_seconds)}
 
     def unforwarded_variables(self) -> list[str]:
         """The names of the frameworks' variables that are set here, and that workers on other hosts will not get."""
@@ -135,8 +146,11 @@ class JobFlags:
         "End a job that makes no progress for this long. 0 is never.", "SECONDS", default=1800
     )
     stop_timeout: float = option("How long workers may take to save when the job is stopped.", "SECONDS", default=25)
+    outage_timeout: float = option("How long to wait for a silent host, or a silent launcher.", "SECONDS", default=300)
     max_restarts: int = option("Restart a failed job up to N times, on the hosts that work.", "N", default=0, low=0)
-    min_workers: int | None = option("Restart with as few as M workers. By default, all are needed.", "M", low=1)
+    min_workers: int | None = option(
+        "Restart with as few as M workers, and take hosts back as they return. By default, all are needed.", "M", low=1
+    )
     replace_ddp: bool = option("Put paceline in the place of torch's DistributedDataParallel.", default=False)
     compression: str | None = option(f"With --replace-ddp: one of {', '.join(COMPRESSIONS)}.", "NAME")
     compression_ratio: float | None = option("With --replace-ddp: how many times fewer bytes lowrank sends.", "R")
@@ -152,6 +166,9 @@ class JobFlags:
             raise InputError(f"--stall-timeout must be a number of seconds, or 0 for no limit, but got {seconds:g}.")
         if not self.stop_timeout >= 0:
             raise InputError(f"--stop-timeout must be a number of seconds, but got {self.stop_timeout:g}.")
+        if not 0 <= self.outage_timeout <= MAX_OUTAGE_SECONDS:
+            limits = f"from 0 to {MAX_OUTAGE_SECONDS:,} seconds"
+            raise InputError(f"--outage-timeout must be {limits}, but got {self.outage_timeout:g}.")
         if self.min_workers and not self.max_restarts:
             raise InputError("--min-workers applies only to a restarted job. Add --max-restarts N, or remove it.")
         for flag, count in ("-n", workers), ("-s", self.num_servers):
@@ -168,13 +185,14 @@ class JobFlags:
             server_variables=_read_variables(self.env_server),
             stall_seconds=self.stall_timeout or math.inf,
             stop_seconds=self.stop_timeout,
+            outage_seconds=max(self.outage_timeout, MIN_OUTAGE_SECONDS),
             max_restarts=self.max_restarts,
             min_workers=self.min_workers or workers,
         )
 
     def _ddp_variables(self) -> dict[str, str]:
         compression = None if self.compression is None else self.compression.strip().lower()
-        if compression not in (None, *COMPRESSIONS):
+        if compression not in (None, *COMPRESSIONS):  # `Options` would name its argument, and not the flag.
             raise InputError(f"--compression must be one of {', '.join(COMPRESSIONS)}, but got {self.compression!r}.")
         options = {
             "compression": compression,

@@ -1,7 +1,7 @@
 """Watching a running job through its agents, until it is done or must end."""
 
 import asyncio
-import socket
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
@@ -9,49 +9,53 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from paceline.errors import PacelineError
+from paceline.launch import outages
 from paceline.launch.agent import protocol
 from paceline.launch.blame import (
+    CAUSE_WAIT_SECONDS,
     JobFailure,
     Output,
     StackDump,
     Worker,
     are_working_alone,
+    describe_frozen,
     describe_stall,
     find_failure,
 )
-from paceline.launch.connection import HostError, LauncherSuspended, error_with_status
-from paceline.launch.hosts import Host, Placement
+from paceline.launch.channel import HostError
+from paceline.launch.connection import LauncherAway, error_with_status
+from paceline.launch.hosts import Placement
 from paceline.launch.jobs import JobFolder
 from paceline.launch.spec import JobSpec
 from paceline.runtime.ranks import RankInfo, ServerInfo, read_rank_info
 from paceline.telemetry import Progress
-from paceline.text import format_list
 
 STALL_WARNING_SECONDS = 60.0
 
 _TICK_SECONDS = 0.05
+_START_UP_COLLECTIVES = 100
 
 
-class SupervisedAgent(Protocol):
+class SupervisedAgent(outages.WatchedAgent, Protocol):
     """What the supervisor needs of its connection to an agent."""
 
-    host: Host
     on_event: Callable[[protocol.Message], None]
     failure: BaseException | None
-
-    @property
-    def silent_seconds(self) -> float: ...
 
     async def call(self, service: str, timeout_seconds: float = 30, **arguments: object) -> Any: ...
 
 
 class Supervisor:
+    hears_hosts = True
+    """Whether an agent's silence means that its host is out of reach."""
+
     def __init__(
         self, job: JobFolder, agents: Sequence[SupervisedAgent], placement: Placement, secret: str, spec: JobSpec
     ) -> None:
         self.preemption: JobFailure | None = None
         """Set when a scheduler is about to take a host back."""
+        self.is_paused = False
+        """Whether the workers were stopped by `pause`, and so must be started again."""
         self._job = job
         self._secret = secret
         self._spec, self._stall_seconds = spec, spec.stall_seconds
@@ -61,6 +65,8 @@ class Supervisor:
         self._last_activity = time.monotonic()
         self._last_output = self._inspected_at = self._last_activity
         self._warned_of: float | None = None
+        self._pause_reason = ""
+        self._named: set[tuple[Worker, float]] = set()
         for agent in agents:
             self._add(agent, [*placement.workers.get(agent.host, ()), *placement.servers.get(agent.host, ())])
             agent.on_event = partial(self._note, agent)
@@ -71,11 +77,11 @@ class Supervisor:
         try:
             failure = await self.watch()
             succeeded, failed_worker = failure is None, failure and failure.failed_worker
-            if was_stopped := bool(self.preemption):
-                await self._wind_down()
+            if was_stopped := bool(self.preemption) or self.is_paused:
+                await self._wind_down(self._stall_seconds if self.is_paused else self._spec.stop_seconds)
         except asyncio.CancelledError:
             was_stopped = True
-            await self._wind_down()
+            await self._wind_down(self._spec.stop_seconds)
             self._warn_if_no_ddp_was_built()
             raise
         finally:
@@ -83,48 +89,84 @@ class Supervisor:
                 await close()
             finally:
                 if was_stopped:  # Only now, since a worker's last output may arrive after the news of its exit.
-                    failed_worker = next((w for w in self._ranks() if w.output.held and not w.lost_a_peer), None)
-                self._finish_output(succeeded, failed_worker)
+                    expected = (128 + signal.SIGTERM,) if self.is_paused else ()
+                    heard = (w for w in self._ranks() if w.output.held and w.returncode not in expected)
+                    failed_worker = next((worker for worker in heard if not worker.lost_a_peer), None)
+                    self.is_paused &= not all(w.returncode == 0 and w.saves_when_stopped for w in self._ranks())
+                self._finish_output(succeeded and not self.is_paused, failed_worker)
         if failure:
             failure = self.preemption or failure  # A warning may arrive a moment after the failure that it caused.
             log_hint = f" Its log is {failed_worker.output.log_file}" if failed_worker else ""
             raise error_with_status(failure.message + log_hint, failure.status)
-        self._warn_if_no_ddp_was_built()
+        if not self.is_paused:
+            self._warn_if_no_ddp_was_built()
+
+    async def pause(self, reason: str) -> None:
+        """Have `supervise` let the workers save and exit, as soon as that loses no step."""
+        has_explained = False
+        while any(worker.steps or worker.collectives for worker in self._running()):
+            if all(worker.handles_sigterm for worker in self._running()):
+                break
+            if not has_explained and any(
+                worker.steps > 2 or worker.collectives > _START_UP_COLLECTIVES for worker in self._running()
+            ):
+                has_explained = True
+                self._job.notify(
+                    f"warning: {reason}, but the script does not handle SIGTERM, so a restart would lose steps. The "
+                    "job goes on as it is. To restart in such a case, call Checkpoints.save_if_stopped in each step."
+                )
+            await asyncio.sleep(_TICK_SECONDS)
+        self._pause_reason = reason
 
     def announce(self, placement: Placement, where: str = "") -> None:
         flag = ", with --replace-ddp" * self._spec.replaces_ddp
         self._job.notify(f"job {self._job.name}: {placement}{where}{flag}, logs in {self._job.path}")
 
     async def watch(self) -> JobFailure | None:
-        """Return None when every worker has succeeded, or else the failure. Raise if a host is lost."""
+        """Return None when every worker has succeeded or the job is paused, or else the failure.
+
+        Raise if a host is lost.
+        """
         while True:
+            began = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
             if self.preemption:
                 return self.preemption
-            workers = list(self._workers.values())
-            answering = all(agent.silent_seconds < 3 * protocol.HEARTBEAT_SECONDS for agent in self._agents.values())
+            workers, now = list(self._workers.values()), time.monotonic()
+            answering = not outages.silent_hosts(self._agents.values())
+            if not answering or now - began > protocol.QUIET_SECONDS:  # An outage is not a stall.
+                self._last_activity = min(now, self._last_activity + now - began)
             self._raise_if_a_host_is_lost()
             if all(worker.returncode == 0 for worker in self._ranks()):
                 # Once the workers have succeeded, it does not matter how a server ends.
                 return find_failure(self._ranks(), time.monotonic(), answering)
             if failure := find_failure(workers, time.monotonic(), answering):
                 return failure
+            self._name_frozen_workers()
             if answering and all(worker.failed_at is None for worker in self._ranks()):
+                if self._pause_reason:
+                    self._job.notify(f"{self._pause_reason}, so the workers save, and the job restarts")
+                    self.is_paused = True
+                    return None
                 for worker in workers:
                     if worker.failed_at is None:
                         worker.output.release_if_survived()
                 if failure := await self._check_for_stall():
                     return failure
 
-    async def _wind_down(self) -> None:
+    async def _wind_down(self, stop_seconds: float) -> None:
         """Send the workers SIGTERM and give them time to save."""
-        agents = self._agents.values()
-        deadline, has_notified = protocol.StopDeadline(self._spec.stop_seconds, self._stall_seconds), False
-        with suppress(HostError):  # No checkpoint can be saved without that host.
-            await asyncio.gather(*(agent.call("request_stop") for agent in agents))
+        deadline, has_notified = protocol.StopDeadline(stop_seconds, self._stall_seconds), self.is_paused
+
+        async def ask_all(service: str) -> list[Any]:
+            async with asyncio.timeout(None if self.is_paused else max(stop_seconds, outages.WARNING_SECONDS)):
+                return await asyncio.gather(*(agent.call(service) for agent in self._agents.values()))
+
+        with suppress(HostError, TimeoutError):  # No checkpoint can be saved without that host.
+            await ask_all("request_stop")
             while True:
                 await asyncio.sleep(2 * _TICK_SECONDS)
-                replies = await asyncio.gather(*(agent.call("stop_status") for agent in agents))
+                replies = await ask_all("stop_status")
                 if not any(reply["running"] for reply in replies):
                     break
                 seconds = deadline.elapsed_seconds
@@ -164,15 +206,23 @@ class Supervisor:
             self._workers[place] = Worker(agent.host, place, Output(self._job, agent.host, place, self._secret))
 
     def _raise_if_a_host_is_lost(self) -> None:
-        if not (failure := next((agent.failure for agent in self._agents.values() if agent.failure), None)):
-            return
-        silent = [host for host, agent in self._agents.items() if agent.silent_seconds > protocol.AGENT_TIMEOUT_SECONDS]
-        if len(silent) > 1 and not isinstance(failure, LauncherSuspended):
-            raise PacelineError(
-                f"{format_list(silent)}: lost these hosts, which all stopped answering at once. "
-                f"Check the network cable of {socket.gethostname()}, where the launcher runs, and then their switch."
-            )
-        raise failure
+        agents = self._agents.values()
+        failure, silent = next((agent.failure for agent in agents if agent.failure), None), outages.silent_hosts(agents)
+        if isinstance(failure, HostError) and failure.host in silent and len(silent) > 1:
+            raise failure if isinstance(failure, LauncherAway) else outages.lost_hosts_error(agents)
+        if failure:
+            raise failure
+        # A worker that has given up on a silent host ends the job, even if that host comes back.
+        gave_up_at = [w.failed_at for w in self._ranks() if w.failed_at is not None and w.lost_a_peer]
+        if silent and gave_up_at and self.hears_hosts and time.monotonic() - min(gave_up_at) > CAUSE_WAIT_SECONDS:
+            raise outages.lost_hosts_error(agents)
+
+    def _name_frozen_workers(self) -> None:
+        for worker in self._workers.values():
+            since = worker.frozen_at
+            if since and time.monotonic() - since > outages.WARNING_SECONDS and (worker, since) not in self._named:
+                self._named.add((worker, since))
+                self._job.notify(f"warning: {describe_frozen(worker)}")
 
     def _ranks(self) -> list[Worker]:
         return [worker for worker in self._workers.values() if not worker.is_server]
@@ -198,7 +248,10 @@ class Supervisor:
                     return
             case "status":
                 worker.steps, worker.collectives = event["steps"], event["collectives"]
-                worker.uses_subgroups, worker.frozen = event["subgroups"], event["frozen"]
+                worker.uses_subgroups = event["subgroups"]
+                worker.frozen_at = (worker.frozen_at or now) if event["frozen"] else None
+                worker.handles_sigterm = event["handles_sigterm"]
+                worker.saves_when_stopped = event["saves_when_stopped"]
                 worker.reported_peer_lost, worker.built_ddp = event["peer_lost"], event["built_ddp"]
                 if event["raised"]:
                     worker.failed_at = worker.failed_at or now

@@ -31,7 +31,8 @@ from paceline.errors import InputError
 from paceline.launch import jobs
 from paceline.launch.agent import environment, protocol
 from paceline.launch.agent.environment import Entry
-from paceline.launch.connection import AgentConnection, ConnectionDropped, HostError
+from paceline.launch.channel import ConnectionDropped, HostError
+from paceline.launch.connection import AgentConnection
 from paceline.launch.hosts import Host
 from paceline.launch.transport import Transport, capture
 from paceline.text import format_list

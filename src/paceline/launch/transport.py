@@ -42,6 +42,8 @@ class Transport(ABC):
     """The commands that it starts have the launcher's variables, files and software."""
     is_scheduled = False
     """A scheduler lends the hosts, and signals what runs on them before it takes them back."""
+    can_reconnect = False
+    """A command goes on running when the connection to it breaks, and the host can be reached again."""
     stdin_window_bytes: int | None = None
     """The most input that may be in flight to a command, if the transport corrupts larger amounts."""
 
@@ -60,6 +62,10 @@ class Transport(ABC):
     def error_line(self, error_lines: list[str]) -> str:
         """The line that explains the failure, among those that the command printed."""
         return error_lines[-1]
+
+    def is_outage(self, error_line: str) -> bool:
+        """Whether a command ended because the network failed, so that it may still be running on its host."""
+        return False
 
     def was_dropped(self, error_text: str) -> bool:
         """Whether a busy server closed the connection before the command ran, so that another try may succeed."""

@@ -67,6 +67,7 @@ class TrainingOptions(_Options):
     micro_batch_size: int | None = flag(
         None, "The most examples that a rank computes at once.  [default: what fits]", 1
     )
+    balance: bool = flag(False, "Divide the global batch by the workers' speeds, and not evenly.", bare=True)
     optimizer: str = flag(
         "default", "nag (SGD with Nesterov momentum), sgd or adam. By default nag, or adam to fine-tune."
     )
@@ -209,6 +210,8 @@ class TrainingOptions(_Options):
         if self.gc_type not in (None, "none", self.codec):
             raise InputError(f"--gc-type {self.gc_type} contradicts --compression {self.codec}. Pass only one.")
         Options(self.codec, compression_ratio=self.compression_ratio)
+        if self.balance and self.asynchronous:
+            raise InputError("--balance has no use with dist_async, where a slow worker takes fewer batches. Pass one.")
         if self.max_staleness is not None and not self.asynchronous:
             raise InputError("--max-staleness applies only to --kv-store dist_async. Remove the flag.")
         if self.gc_threshold is not None and not (self.updates_on_store and self.codec == "2bit"):

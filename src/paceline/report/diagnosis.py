@@ -151,7 +151,7 @@ def _diagnose_ranks(breakdown: Breakdown) -> Diagnosis:
             "worker",
             f"One slow worker holds up the job, as {format_rank(worker.record)} computes for "
             f"{format_ms(worker.seconds)} a step where the others need {format_ms(worker.usual_seconds)}: "
-            "find what else runs there, or leave it out of the hostfile.",
+            f"find what else runs there, or {_balance_advice(worker.record)}.",
         )
     if scatter >= _NOTABLE_SCATTER_SHARE * step_seconds:
         return Diagnosis(
@@ -173,11 +173,24 @@ def _diagnose_gpus(breakdown: Breakdown, logged: list[Metrics]) -> Diagnosis:
         return _diagnose_network(breakdown, waited_seconds=None)
     if (diagnosis := _diagnose_log(logged)) and diagnosis.cause == "loader":
         return diagnosis
+    # A collective lasts until every rank has joined it, so the rank that comes last spends the least time in them.
+    late = breakdown.slowest(lambda step: -step.wire)
+    share = (late.seconds - late.usual_seconds) / breakdown.mean(attrgetter("seconds"))
+    if share >= _NOTABLE_SCATTER_SHARE and late.record.updater == "engine":
+        return Diagnosis(
+            "worker",
+            f"One slow worker seems to hold up the job, as the others spend {share:.0%} more of a step in the exchange "
+            f"than {format_rank(late.record)}: find what else runs there, or {_balance_advice(late.record)}.",
+        )
     return Diagnosis(
         "unknown",
         "The network is not saturated, and the hosts cannot see what else their GPUs wait for: compare the speed with "
         "that of one worker, under -n 1.",
     )
+
+
+def _balance_advice(record: RankRecord) -> str:
+    return f"give it a smaller share with {'--balance' if _is_recipe(record) else 'paceline.data.BalancedSampler'}"
 
 
 def _diagnose_log(logged: list[Metrics]) -> Diagnosis | None:

@@ -232,7 +232,8 @@ def _collective_timeout() -> timedelta | None:
     stall_seconds = os.environ.get(sitehook.STALL_VARIABLE)
     if stall_seconds is None:
         return None
-    return timedelta(seconds=min(float(stall_seconds) + 300, _LONGEST_TIMEOUT_SECONDS))
+    seconds = float(stall_seconds) + 300 + float(os.environ.get(sitehook.OUTAGE_VARIABLE) or 0)
+    return timedelta(seconds=min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
 
 sitehook.declare_communication_code(__file__)

@@ -23,14 +23,28 @@ from typing import Any
 
 FOLDER_VARIABLE = "PACELINE_WORKER_FOLDER"
 STALL_VARIABLE = "PACELINE_STALL_TIMEOUT"
+OUTAGE_VARIABLE = "PACELINE_OUTAGE_TIMEOUT"
+PRIVATE_STORE_VARIABLE = "PACELINE_PRIVATE_STORE"  # The port of the job's store, if that requires the job's secret.
 REPLACE_DDP_VARIABLE = "PACELINE_REPLACE_DDP"  # The options of `paceline.replace_ddp`, as a JSON object.
 DDP_BUILT_FILE = "ddp-built"
 SAVING_PREFIX = "saving-"  # A file with this prefix in the worker's folder makes a stopping launcher wait.
+SAVES_WHEN_STOPPED_FILE = "saves-when-stopped"
 PEER_LOST_FILE = "peer-lost"
 COMMUNICATION_FILE = "communication-code"
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it cannot harm a process that has no hook.
 
 _C10D = "torch.distributed.distributed_c10d"
+_STORE_ARGUMENTS = [
+    *("host_name", "port", "world_size", "is_master", "timeout"),
+    *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
+]
+_GATE = "store_gate.py"  # beside this file
+
+
+def files() -> dict[str, str]:
+    """What an agent must put on its workers' PYTHONPATH."""
+    own = Path(__file__)
+    return {"sitecustomize.py": own.read_text("utf-8"), _GATE: own.with_name(_GATE).read_text("utf-8")}
 
 
 def worker_folder() -> Path | None:
@@ -74,9 +88,18 @@ def declare_communication_code(path: str) -> None:
 
 def note_ddp_built() -> None:
     """Call when a DistributedDataParallel is built. Under --replace-ddp, the launcher warns if no rank ever does."""
+    _touch(DDP_BUILT_FILE)
+
+
+def note_saves_when_stopped() -> None:
+    """Promise that this worker answers SIGTERM by saving, and then exits with a status other than 0."""
+    _touch(SAVES_WHEN_STOPPED_FILE)
+
+
+def _touch(name: str) -> None:
     if (folder := worker_folder()) is not None:
         with suppress(OSError):
-            (folder / DDP_BUILT_FILE).touch()
+            (folder / name).touch()
 
 
 def install() -> None:
@@ -159,28 +182,78 @@ def _replace_ddp() -> None:
 
 def _watch_torch(folder: Path) -> None:
     declare_communication_code(__file__)  # Its wrappers are the last Python frames of a send or a rendezvous.
-    _watch_rendezvous(folder)
+    _Stores(folder).install()
     _OperationCounter(folder, sys.modules[_C10D]).install()
 
 
-def _watch_rendezvous(folder: Path) -> None:
+class _Stores:
+    """Makes each TCPStore of the job listen on one interface, and admit only processes that have the job's secret."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        port = os.environ.get(PRIVATE_STORE_VARIABLE, "")
+        has_secret = bool(os.environ.get("PACELINE_SECRET")) and sys.platform == "linux"
+        self._private_ports = {int(port)} if has_secret and port.isdecimal() and int(port) else set()
+        self._routes: dict[tuple[int, int], Any] = {}
+
+    def install(self) -> None:
+        rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+        store_class, initialise = rendezvous.TCPStore, rendezvous.TCPStore.__init__
+
+        def make_store(*arguments: Any, **options: Any) -> Any:
+            options.update(zip(_STORE_ARGUMENTS, arguments))  # noqa: B905
+            # Of all the processes under a wrapper script, the one that joins the job is the worker.
+            (self._folder / "pid").write_text(str(os.getpid()))
+            # A script may have chosen a port of its own. If torchrun is the script, the store there is not the job's.
+            if self._private_ports and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                self._private_ports.add(options["port"])
+            elif options.get("is_master") and options["host_name"] == os.environ.get("MASTER_ADDR"):
+                # The port is taken if this process has a store there already, which torch then shares.
+                with suppress(OSError):
+                    options["master_listen_fd"] = _listen(options["host_name"], options["port"]).detach()
+            return store_class(**options)
+
+        def initialise_privately(store: Any, *arguments: Any, **options: Any) -> None:
+            options.update(zip(_STORE_ARGUMENTS, arguments))  # noqa: B905
+            if options.get("port") in self._private_ports - {0} and options.get("master_listen_fd") is None:
+                options.update(self._route(options["host_name"], options["port"], options.get("is_master", False)))
+            initialise(store, **options)
+
+        rendezvous.TCPStore, store_class.__init__ = make_store, initialise_privately
+
+    def _route(self, host: str, port: int, is_master: bool) -> dict[str, Any]:
+        """The arguments by which a TCPStore goes through this process's forwarder."""
+        route = self._routes.get((os.getpid(), port))
+        if route is None or (is_master and route.listener is None):
+            gate = _load_gate()
+            try:
+                public = _listen(host, port) if is_master else None
+            except OSError:
+                return {}  # torch fails too, with the error that scripts expect.
+            route = gate.route_as_master(public) if public else gate.route_as_client(host, port)
+            self._routes[os.getpid(), port] = route
+        listener = {"master_listen_fd": os.dup(route.listener.fileno())} if is_master else {}
+        return {"host_name": route.host, "port": route.port, **listener}
+
+
+def _load_gate() -> Any:
+    """By its path, since paceline may not be installed."""
+    spec: Any = importlib.util.spec_from_file_location("paceline_store_gate", Path(__file__).with_name(_GATE))
+    gate = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(gate)
+    return gate
+
+
+def _listen(host: str, port: int) -> Any:
+    """On the interface that the launcher chose or, as torch would, on all."""
     import socket
 
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    make_store = rendezvous.TCPStore
-
-    def make_bound_store(*arguments: Any, **options: Any) -> Any:
-        # Of all the processes under a wrapper script, the one that joins the job is the worker.
-        (folder / "pid").write_text(str(os.getpid()))
-        if options.get("is_master") and options.get("host_name") == os.environ.get("MASTER_ADDR"):
-            # By default, the store listens on every interface. The port is taken if this process has a store
-            # there already, which torch then shares.
-            with suppress(OSError):
-                listener = socket.create_server((options["host_name"], options["port"]), backlog=socket.SOMAXCONN)
-                options["master_listen_fd"] = listener.detach()
-        return make_store(*arguments, **options)
-
-    rendezvous.TCPStore = make_bound_store
+    if host == os.environ.get("MASTER_ADDR"):
+        with suppress(OSError):  # The address may be one that a router translates.
+            return socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    has_ipv6 = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_ipv6)
 
 
 class _OperationCounter:

@@ -22,12 +22,12 @@ from paceline.errors import InputError, PacelineError, PeerLostError
 from paceline.runtime import interfaces, process, sitehook
 from paceline.runtime.job import Job, init
 from paceline.runtime.process import at_exit, uncaught_exception
+from paceline.runtime.store_gate import SECRET_VARIABLE
 from paceline.server.client import Client, ServerAddress
 from paceline.server.server import Server, make_token, sign, token_hash
-from paceline.server.wire import PEER_TIMEOUT_SECONDS, endpoint
+from paceline.server.wire import endpoint, peer_timeout_seconds
 
-SECRET_VARIABLE = "PACELINE_SECRET"
-_START_SECONDS = 120
+_START_SECONDS = 100  # beyond the time for which a peer may be silent
 _WORKER_HINT_SECONDS, _SERVER_HINT_SECONDS = 20, 60
 _EXIT_PRIORITY = -10  # The engine's exit callback has a higher priority, because it still needs the client.
 
@@ -116,7 +116,7 @@ def _join_servers(job: Job) -> Client:
         # This shares the store that `init` opened, or opens it in a job of one worker.
         store = next(dist.rendezvous("env://", rank=0, world_size=1))[0]
     else:
-        store = dist.TCPStore(host, port, timeout=timedelta(seconds=_START_SECONDS))
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=_START_SECONDS + peer_timeout_seconds()))
     servers = []
     for index in range(server_count()):
         announcement = _await_announcement(store, index, job.rank)
@@ -133,9 +133,9 @@ def _await_announcement(store: dist.Store, index: int, rank: int) -> Announcemen
     try:
         while not store.check([announcement_key(index)]):
             waited = time.monotonic() - began
-            if waited > _START_SECONDS:
+            if waited > _START_SECONDS + peer_timeout_seconds():
                 raise PacelineError(
-                    f"rank {rank} waited {_START_SECONDS} s, but server {index} of {server_count()} has not started. "
+                    f"rank {rank} waited {waited:.0f} s, but server {index} of {server_count()} has not started. "
                     "Use `paceline launch -s`, or run `paceline serve` once for each PACELINE_SERVER_RANK."
                 )
             if waited > _WORKER_HINT_SECONDS and not hinted:
@@ -231,14 +231,17 @@ def serve() -> None:
     secret, (host, port) = _require_variable(SECRET_VARIABLE), _master_address()
     torch.set_num_threads(1)  # Slices are too small to gain from more threads.
     process.keep_freed_memory()
-    with _connect_to_rendezvous(host, port, index) as rendezvous:
-        server, announcement = _open_server(f"server {index}", host)
-        text = announcement.signed(secret).encode()
-        try:
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=PEER_TIMEOUT_SECONDS))
-            announced = store.compare_set(announcement_key(index), "", text).decode()
-        except dist.DistError:
-            return  # The workers have finished without needing a server.
+    _await_rendezvous(host, port, index)
+    server, announcement = _open_server(f"server {index}", host)
+    text = announcement.signed(secret).encode()
+    try:
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=peer_timeout_seconds()))
+        rendezvous = socket.create_connection((store.host, store.port))  # It stays idle, and closes when the job ends.
+        announced = store.compare_set(announcement_key(index), "", text).decode()
+    except (dist.DistError, OSError):
+        return  # The workers have finished without needing a server.
+    with rendezvous:
+        rendezvous.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if announced != text:
             raise InputError(f"this job already has a server {index}. Give each server its own PACELINE_SERVER_RANK.")
         server.run(
@@ -246,20 +249,18 @@ def serve() -> None:
         )
 
 
-def _connect_to_rendezvous(host: str, port: int, index: int) -> socket.socket:
-    """Open an idle connection to the job's store, which closes when the job ends. Rank 0 may start at any time."""
+def _await_rendezvous(host: str, port: int, index: int) -> None:
+    """Return once the job's store listens. Rank 0 may start at any time."""
     hint_time = time.monotonic() + _SERVER_HINT_SECONDS
     while True:
         try:
-            rendezvous = socket.create_connection((host, port), timeout=5)
+            socket.create_connection((host, port), timeout=5).close()
+            return
         except OSError as error:
             if time.monotonic() > hint_time:
                 log.warning(f"server {index} is waiting for rank 0 at {host}:{port} ({error}).")
                 hint_time += 10 * _SERVER_HINT_SECONDS
             time.sleep(0.1)
-        else:
-            rendezvous.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            return rendezvous
 
 
 sitehook.declare_communication_code(__path__[0])

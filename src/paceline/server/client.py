@@ -23,7 +23,6 @@ from paceline.server.server import STALL_NOTICE_SECONDS, user_name
 from paceline.server.sums import split_residuals, to_frames
 from paceline.server.wire import (
     MAX_FRAME_BYTES,
-    PEER_TIMEOUT_SECONDS,
     Header,
     Message,
     Payload,
@@ -31,9 +30,11 @@ from paceline.server.wire import (
     as_bytes,
     as_tensor,
     dtype_name,
+    peer_timeout_seconds,
 )
 
 _SHUTDOWN_SECONDS = 5.0
+_STALL_SECONDS = 20.0
 _NEVER_MILLISECONDS = 2**30
 _FAILURE_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 Result = TypeVar("Result")
@@ -99,7 +100,7 @@ class Connection:
 
     def _connect(self, name: str) -> None:
         socket = self._socket.router
-        socket.connect_timeout = PEER_TIMEOUT_SECONDS * 1000
+        socket.connect_timeout = peer_timeout_seconds() * 1000
         # Never reconnect, because messages may have been lost. Disabling reconnection would drop unread messages.
         socket.reconnect_ivl = _NEVER_MILLISECONDS
         for index, server in enumerate(self._servers):
@@ -169,7 +170,7 @@ class Connection:
         if "failure" in header:
             self._fail(header["failure"])
         elif call := self._pending_calls.pop(header["id"], None):
-            if call.header["op"] != "stalled":
+            if call.header["op"] not in ("hello", "stalled"):
                 self.last_reply_time = time.monotonic()
             try:
                 if "refused" in header:
@@ -189,7 +190,7 @@ class Connection:
         elif event == zmq.EVENT_CONNECT_RETRIED:
             self._fail(f"rank {self._rank} cannot reach {where}. It has died, or a firewall blocks that port.")
         else:
-            self._fail(f"{where} has died, or has been cut off from rank {self._rank} for {PEER_TIMEOUT_SECONDS} s.")
+            self._fail(f"{where} has died, or has been cut off from rank {self._rank} for {peer_timeout_seconds()} s.")
 
     def _fail_calls(self) -> None:
         calls = [*self._pending_calls.values(), *self._submitted]
@@ -206,7 +207,7 @@ class Connection:
 
         for server in self._connected:
             self._enqueue(leave_call(server))
-        deadline = time.monotonic() + (_SHUTDOWN_SECONDS if self._failure else PEER_TIMEOUT_SECONDS)
+        deadline = time.monotonic() + (_SHUTDOWN_SECONDS if self._failure else peer_timeout_seconds())
         while self._connected and (seconds := deadline - time.monotonic()) > 0:
             self._poll(poller, math.ceil(seconds * 1000))
 
@@ -289,13 +290,13 @@ class Client:
 
     def wait(self, future: Future[Result], awaited: str) -> Result:
         """Block until `future` is done, and raise if all workers turn out to be waiting for each other."""
-        began = time.monotonic()
+        in_contact_since, probes = time.monotonic(), list[Future[Header]]()
         while not future.done() and not wait([future], STALL_NOTICE_SECONDS).done:
-            # An unresponsive server would have timed out by now, so no reply can be in transit.
-            if (
-                time.monotonic() - max(began, self.connection.last_reply_time)
-                > PEER_TIMEOUT_SECONDS + STALL_NOTICE_SECONDS
-            ):
+            if not all(probe.done() for probe in probes):  # A reply may be in transit for as long as an outage lasts.
+                in_contact_since = time.monotonic()
+                continue
+            probes = [self.request(server, {"op": "hello"}) for server in range(self.server_count)]
+            if time.monotonic() - max(in_contact_since, self.connection.last_reply_time) > _STALL_SECONDS:
                 self.request(0, {"op": "stalled", "awaited": awaited})
         return future.result()
 

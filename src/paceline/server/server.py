@@ -15,7 +15,7 @@ from paceline import log
 from paceline.errors import PeerLostError
 from paceline.server.slices import Stores
 from paceline.server.sums import Sums
-from paceline.server.wire import MAX_FRAME_BYTES, PEER_TIMEOUT_SECONDS, Message, PrioritySocket, Request, endpoint
+from paceline.server.wire import MAX_FRAME_BYTES, Message, PrioritySocket, Request, endpoint, peer_timeout_seconds
 
 _PEER_CHECK_SECONDS = 0.5
 _SHUTDOWN_SECONDS = 3.0  # so that workers receive the reason for a failure before the connection closes
@@ -136,7 +136,8 @@ class Server:
     def _check_peers(self, expecting: bool) -> None:
         for peer, rank in self._ranks.items():
             if rank not in self._departed and not self._socket.is_connected(peer):
-                self._fail(f"rank {rank} has died, or has been cut off from {self._name} for {PEER_TIMEOUT_SECONDS} s.")
+                seconds = peer_timeout_seconds()
+                self._fail(f"rank {rank} has died, or has been cut off from {self._name} for {seconds} s.")
                 self._departed.add(rank)
         if not expecting and (absent := set(range(self._world_size)) - set(self._ranks.values()) - self._departed):
             self._record_departure(absent)
@@ -160,6 +161,7 @@ class Barriers:
         self._world_size, self._departed = world_size, departed
         self._arrived: dict[int, Request] = {}
         self._stalls: dict[int, tuple[float, str]] = {}
+        self._last_reports: dict[int, float] = {}
 
     def barrier(self, request: Request) -> None:
         """Once all workers have arrived, send each the distinct values, with the lowest rank that gave each value."""
@@ -176,8 +178,10 @@ class Barriers:
 
     def record_stall(self, request: Request) -> str | None:
         """Record that a worker has had no reply for a long time. If that is true of all, describe the deadlock."""
-        now = time.monotonic()
-        self._stalls[request.rank] = now, request.header["awaited"]
+        now, previous = time.monotonic(), self._last_reports.get(request.rank, -math.inf)
+        self._last_reports[request.rank] = now
+        if now - previous < 2 * STALL_NOTICE_SECONDS:  # A lone report may have been held up by an outage.
+            self._stalls[request.rank] = now, request.header["awaited"]
         request.reply()
         recent = {rank: what for rank, (when, what) in self._stalls.items() if now - when < 2 * STALL_NOTICE_SECONDS}
         if len(recent.keys() | self._departed) < self._world_size:

@@ -7,6 +7,9 @@ window of bytes beyond those that it has confirmed, and all other messages wait 
 import heapq
 import itertools
 import json
+import math
+import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,9 +20,13 @@ import torch
 import zmq
 from torch import Tensor
 
-MAX_FRAME_BYTES = 16 * 2**20
-PEER_TIMEOUT_SECONDS = 20
+from paceline.errors import InputError
+from paceline.runtime.sitehook import OUTAGE_VARIABLE
 
+MAX_FRAME_BYTES = 16 * 2**20
+
+_UNSUPERVISED_SECONDS = 20
+_LONGEST_RETRANSMISSION_SECONDS = 120
 _WINDOW_BYTES = 2**20
 _MESSAGES_PER_POLL = 64  # so that a flood of messages cannot keep the thread from its other work
 _HEARTBEAT_MILLISECONDS = 2000
@@ -30,6 +37,17 @@ _MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 Header = dict[str, Any]
 Payload = np.ndarray | zmq.Frame  # flat bytes
+
+
+def peer_timeout_seconds() -> int:
+    """How long a peer may be silent. Under `paceline launch`, which names a silent host, that outlasts an outage."""
+    if not (text := os.environ.get(OUTAGE_VARIABLE)):
+        return _UNSUPERVISED_SECONDS
+    if not re.fullmatch(r"\d{1,6}(\.\d*)?", text.strip()):
+        raise InputError(f"{OUTAGE_VARIABLE} must be a number of seconds, but got {text!r}.")
+    # TCP doubles its pause after each lost packet, so it may resume only that long after the link has.
+    outage = float(text)
+    return max(_UNSUPERVISED_SECONDS, math.ceil(outage + min(outage, _LONGEST_RETRANSMISSION_SECONDS)))
 
 
 class Message(NamedTuple):
@@ -71,9 +89,9 @@ class PrioritySocket:
         self.router.sndhwm = self.router.rcvhwm = 0
         # ZeroMQ's own thread handles heartbeats, so a long computation that holds the GIL does not cause a timeout.
         self.router.heartbeat_ivl = _HEARTBEAT_MILLISECONDS
-        self.router.heartbeat_timeout = PEER_TIMEOUT_SECONDS * 1000
+        self.router.heartbeat_timeout = peer_timeout_seconds() * 1000
         # A connection that is cut in the middle of a message never sends its next heartbeat.
-        self.router.tcp_maxrt = PEER_TIMEOUT_SECONDS * 1000
+        self.router.tcp_maxrt = peer_timeout_seconds() * 1000
         self._peers: dict[bytes, _Peer] = {}
         self._shared_queue: list[_QueuedMessage] | None = [] if shared_queue else None
         self._to_flush: set[bytes] = set()

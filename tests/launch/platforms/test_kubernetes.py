@@ -303,12 +303,12 @@ def test_without_logs_the_pods_status_is_the_last_error(user, kubernetes):
 
 
 def test_a_node_that_stops_reporting_is_named(user, kubernetes):
-    user.shorten("platforms.kubernetes.pods", "UNREACHABLE_SECONDS", 0)
-    launcher = user.start(*LAUNCH, "-n", 1, "sh", "-c", "echo ready; exec sleep 300")
+    launcher = user.start(*LAUNCH, "-n", 1, "--outage-timeout", 5, "sh", "-c", "echo ready; exec sleep 300")
     read_until(launcher.stdout, "ready")
     (kubernetes.folder / "no-logs").touch()
     unready = json.dumps({"status": {"conditions": [{"type": "Ready", "status": "False"}]}})
     kubernetes.kubectl("patch", "pod", pod_named(kubernetes, "-0"), "--subresource=status", "-p", unready)
+    assert "has stopped reporting. Waiting up to 5 s." in read_until(launcher.stderr, "warning: the node of")
     assert last_error(finish(launcher)).startswith("JOB-0: lost this pod (its node has stopped reporting).")
 
 

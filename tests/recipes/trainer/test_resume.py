@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from paceline import Checkpoints
+from paceline.checkpoint import stopping
 from paceline.comm import communicator
 from paceline.data import RecordFile
 from paceline.data.recordio import write_records
 from paceline.exchange import selector
 from paceline.recipes.classify.task import Classification
-from paceline.recipes.trainer import stopping
 from tests.recipes.runs import metrics, on_hosts, paceline, succeeded, weights
 
 DATA = "train classify --data-train ../train.rec --data-val ../val.rec --data-nthreads 0 --num-epochs 2"
@@ -78,7 +78,7 @@ def test_a_killed_job_that_lost_its_first_host_ends_bit_for_bit_like_an_unbroken
     assert on_hosts("ab", unbroken_then_killed, f"{RICH} {flags}") == [-signal.SIGKILL] * 2
     output = succeeded(*on_hosts("cb", resumed_on_faster_links, f"{RICH} {flags}", env={"PACELINE_RESTART": "1"}))
     assert "Resuming from the checkpoint of step 5" in output
-    assert ("keeps 2bit" in output) == ("auto" in flags)
+    assert ("keeps lowrank" in output) == ("auto" in flags)
     assert_same_run("c/run", "a/unbroken")
 
 

@@ -6,49 +6,48 @@ Normally the launcher stops a job. If the agent gets a signal or loses the launc
 from __future__ import annotations
 
 import os
-import queue
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paceline.launch.agent import environment, network, processes, protocol
+from paceline.launch.agent.link import Link
 from paceline.launch.agent.workers import Workers
 
 _TICK_SECONDS = 0.25
-_QUEUED_MESSAGES = 8
 _REMOTE_SAVING_SECONDS = 300.0  # How long servers keep running for a checkpoint that other hosts may be writing.
 
 
-def main(sitehook_source: str) -> None:
+def main(hook_files: dict[str, str]) -> None:
     scratch = Path(tempfile.mkdtemp(prefix="paceline-"))
     reaper = processes.fork_reaper(scratch)
-    agent = Agent(scratch, sitehook_source, reaper)
+    agent = Agent(scratch, hook_files, reaper)
     try:
         agent.serve()
     finally:
+        agent.link.drops_output = True
         agent.workers.end()
-        agent.flush()
+        agent.link.flush()
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # Other threads may be blocked on a dead connection forever.
 
 
 class Agent:
-    def __init__(self, scratch: Path, sitehook_source: str, reaper: int) -> None:
-        self.workers = Workers(scratch, sitehook_source, self._send)
+    def __init__(self, scratch: Path, hook_files: dict[str, str], reaper: int) -> None:
+        self.link = Link(self._answer)
+        self.workers = Workers(scratch, hook_files, self.link.send)
         self._reaper = reaper
-        self._outgoing: queue.Queue[bytes] = queue.Queue(_QUEUED_MESSAGES)
         self._signal: signal.Signals | None = None  # Not an Event, whose lock a signal handler could find held.
-        self._disconnected = False
+        self._outage_seconds = protocol.FIRST_OUTAGE_SECONDS
         self._stop_seconds = self._saving_seconds = 0.0
-        self._last_heard = time.monotonic()
+        self._peers: list[list[Any]] = []
         prober = network.Prober()
         self._services: dict[str, Callable[..., Any]] = {
             "make_folder": environment.make_folder,
@@ -64,12 +63,16 @@ class Agent:
             "loopback": network.loopback,
             "listen": prober.listen,
             "reach": network.reach,
+            "describe_network": network.describe_network,
+            "answers": network.answers,
             "round_trip": network.round_trip,
             "download_rate": network.download_rate,
             "stop_listening": prober.stop_listening,
             "claim_port": prober.claim_port,
             "survive_preemption": self.workers.survive_preemption,
-            "set_stop_timeouts": self._set_stop_timeouts,
+            "set_outage_timeout": self._set_outage_timeout,
+            "accept_connections": self.link.accept_connections,
+            "prepare_to_stop": self._prepare_to_stop,
             "start": self.workers.start,
             "request_stop": self.workers.request_stop,
             "stop_status": self.workers.stop_status,
@@ -77,63 +80,70 @@ class Agent:
         }
 
     def serve(self) -> None:
-        """Return when the job must end. This thread never sends, so a blocked connection cannot hold it up."""
+        """Return when the job must end."""
         for number in processes.STOP_SIGNALS:
             signal.signal(number, self._note_signal)
-        os.write(1, b"\n" + protocol.READY_LINE)
-        for task in self._listen, self._write, self._send_heartbeats:
-            threading.Thread(target=task, daemon=True).start()
-        while os.getppid() == self._reaper:
-            if self._signal or self._is_launcher_silent():
-                self._stop_workers()
+        self.link.open()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        while os.getppid() == self._reaper and not self.link.is_replaced:
+            if self._signal:
+                self._stop_for_signal(self._signal)
                 return
-            if self._disconnected:
+            if self._has_lost_the_launcher():
+                self._stop_without_launcher()
+                return
+            if self.link.is_closed:
                 return
             time.sleep(0.1)
 
-    def flush(self) -> None:
-        """Wait briefly for the last messages to be sent."""
-        waiter = threading.Thread(target=self._outgoing.join, daemon=True)
-        waiter.start()
-        waiter.join(0.5)
+    def _set_outage_timeout(self, seconds: float) -> None:
+        self._outage_seconds = seconds
 
-    def _set_stop_timeouts(self, stop_seconds: float, saving_seconds: float) -> None:
-        self._stop_seconds, self._saving_seconds = stop_seconds, saving_seconds
+    def _prepare_to_stop(self, stop_seconds: float, saving_seconds: float, peers: list[list[Any]]) -> None:
+        """`peers` are addresses and ports on other hosts of the job, by which this one tells whether it is cut off."""
+        self._stop_seconds, self._saving_seconds, self._peers = stop_seconds, saving_seconds, peers
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signal = self._signal or signal.Signals(number)
 
-    def _is_launcher_silent(self, seconds: float = protocol.AGENT_TIMEOUT_SECONDS) -> bool:
-        return time.monotonic() - self._last_heard > seconds
+    def _has_lost_the_launcher(self) -> bool:
+        return self.link.silent_seconds > self._outage_seconds + protocol.AGENT_MARGIN_SECONDS
 
-    def _stop_workers(self) -> None:
+    def _stop_for_signal(self, received: signal.Signals) -> None:
         """Stop the workers without waiting for the launcher, which a scheduler may have killed already."""
-        is_preemption = self.workers.survives_preemption and self._signal in processes.PREEMPTION_SIGNALS
-        if self._signal and is_preemption:
-            warning = {"kind": "preemption", "signal": self._signal.name}
-            threading.Thread(target=self._send, args=[warning], daemon=True).start()
+        is_preemption = self.workers.survives_preemption and received in processes.PREEMPTION_SIGNALS
+        if is_preemption:
+            self.link.send({"kind": "preemption", "signal": received.name})
         else:
             self.workers.stop_reporting()
-            silence = f"heard nothing from the launcher for {protocol.AGENT_TIMEOUT_SECONDS:g} s"
             with suppress(OSError):
-                os.write(2, f"its agent {f'got {self._signal.name}' if self._signal else silence}\n".encode())
-        for status, overdue_seconds in self.workers.wind_down(self._stop_seconds, self._saving_seconds):
-            is_alone = self._disconnected or self._is_launcher_silent()
+                os.write(2, f"its agent got {received.name}\n".encode())
+        for is_running, overdue_seconds in self._wind_down(self._stop_seconds):
+            is_alone = self.link.is_closed or self.link.silent_seconds > protocol.FIRST_OUTAGE_SECONDS
             # During a preemption, the launcher would stop waiting for every host if this one exited early.
             is_awaited = is_preemption and not is_alone
             serves = self.workers.serves_other_hosts() and overdue_seconds < _REMOTE_SAVING_SECONDS * is_alone
-            is_needed = is_awaited or serves or (status["running"] and overdue_seconds < 0)
-            if not is_needed or os.getppid() != self._reaper:
+            if not (is_awaited or serves or (is_running and overdue_seconds < 0)):
                 return
 
-    def _listen(self) -> None:
-        with suppress(ValueError):  # The launcher died in the middle of a line.
-            for line in sys.stdin.buffer:
-                self._last_heard = time.monotonic()
-                message = protocol.decode(line)
-                if message["kind"] == "request":
-                    threading.Thread(target=self._answer, args=[message], daemon=True).start()
-        self._disconnected = True
+    def _stop_without_launcher(self) -> None:
+        """Workers that reach the other hosts save after their step, however long it is. The others cannot finish it."""
+        self.workers.stop_reporting()
+        self.link.send({"kind": "timed_out"})
+        self.workers.request_stop()
+        can_save = all(network.answers(*peer) for peer in self._peers)
+        for is_running, overdue_seconds in self._wind_down(self._saving_seconds if can_save else self._stop_seconds):
+            is_needed = is_running or (can_save and self.workers.serves_other_hosts())
+            if not is_needed or overdue_seconds >= 0 or (self.link.is_replaced and not can_save):
+                return
+
+    def _wind_down(self, seconds: float) -> Iterator[tuple[bool, float]]:
+        """Keep yielding whether workers are still running, and how many seconds they are overdue."""
+        self.link.drops_output = True  # A worker that is blocked cannot save.
+        for status, overdue_seconds in self.workers.wind_down(seconds, self._saving_seconds):
+            if os.getppid() != self._reaper:
+                return
+            yield status["running"], overdue_seconds
 
     def _answer(self, request: protocol.Message) -> None:
         reply = {"kind": "reply", "id": request["id"]}
@@ -144,30 +154,11 @@ class Agent:
         except Exception as error:
             what = f"{request['service']} failed ({type(error).__name__}: {error})"
             reply["error"] = {"what": what, "fix": "Check the host's disks, permissions and limits.", "status": 1}
-        self._send(reply)
+        self.link.send(reply)
 
     def _send_heartbeats(self) -> None:
         while True:
-            self._send({"kind": "heartbeat"})
+            self.link.send({"kind": "heartbeat"})
             for _ in range(round(protocol.HEARTBEAT_SECONDS / _TICK_SECONDS)):
                 time.sleep(_TICK_SECONDS)
                 self.workers.poll()
-
-    def _send(self, message: protocol.Message) -> None:
-        """Block while the launcher is slow. If it has gone, drop the message, since a blocked worker cannot save."""
-        line = protocol.encode(message)
-        while True:
-            try:
-                self._outgoing.put(line, timeout=0.05)
-                return
-            except queue.Full:
-                # After a signal there is little time to spare.
-                if self._is_launcher_silent() or (self._signal and self._is_launcher_silent(protocol.GRACE_SECONDS)):
-                    return
-
-    def _write(self) -> None:
-        while True:
-            with suppress(OSError):
-                sys.stdout.buffer.write(self._outgoing.get())
-                sys.stdout.buffer.flush()
-            self._outgoing.task_done()

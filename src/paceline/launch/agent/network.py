@@ -6,13 +6,16 @@ gave the launcher, and all that it ever does is echo and send zeros.
 
 from __future__ import annotations
 
+import bisect
 import os
 import random
+import shutil
 import socket
 import sys
 import threading
 import time
 from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +27,32 @@ CONNECT_SECONDS = 5.0
 _PING, _STREAM = b"p", b"s"
 # Below the ports that the kernel hands out by itself, so that no other connection takes the chosen one.
 _PORTS = range(20000, 32000)
+# No router of the internet forwards these. 100.64/10 is Tailscale's, and some clouds use the last two.
+_PRIVATE_NETWORKS = [
+    *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16", "100.64.0.0/10"),
+    *("198.18.0.0/15", "240.0.0.0/4"),
+]
+
+
+class PortRange(NamedTuple):
+    """Ports that a job needs, and one among them on which the host listens."""
+
+    first: int
+    last: int
+    sample: int
 
 
 class Endpoint(NamedTuple):
     interface: str
     address: str
-    port: int
+    ports: list[PortRange]
     token: str
+
+    @staticmethod
+    def read(fields: list[Any]) -> Endpoint:
+        """One that has travelled as JSON."""
+        interface, address, ports, token = fields
+        return Endpoint(interface, address, [PortRange(*numbers) for numbers in ports], token)
 
 
 class Prober:
@@ -40,20 +62,23 @@ class Prober:
         self._claims: list[socket.socket] = []
 
     def listen(self, interface: str | None) -> list[Endpoint]:
-        """Listen on `interface`, or on all of them. The one most likely to suit a job comes first."""
+        """Listen on `interface`, or on all that have a private address. The best for a job comes first."""
         addresses = interfaces.addresses()
         if interface is not None and interface not in addresses:
             known = ", ".join(f"{name} ({address})" for name, address in addresses.items())
             raise protocol.AgentError(
                 f"no interface {interface!r} has an IPv4 address", f"Give --interface one of: {known}."
             )
-        names = [interface] if interface else sorted(addresses, key=lambda name: _preference(name, addresses[name]))
+        private = [name for name, address in addresses.items() if is_private(address)]
+        names = [interface] if interface else sorted(private, key=lambda name: _preference(name, addresses[name]))
+        # Torch's store takes a port of the first range. Gloo, NCCL and the servers let the kernel choose.
         endpoints = []
         for name in names:
-            listener = socket.create_server((addresses[name], 0), backlog=socket.SOMAXCONN)
-            self._listeners.append(listener)
-            threading.Thread(target=self._accept, args=[listener], daemon=True).start()
-            endpoints.append(Endpoint(name, addresses[name], listener.getsockname()[1], self._token))
+            ports = [
+                PortRange(_PORTS[0], _PORTS[-1], self._listen(addresses[name], self.claim_port(addresses[name]))),
+                PortRange(*_ephemeral_ports(), self._listen(addresses[name], 0)),
+            ]
+            endpoints.append(Endpoint(name, addresses[name], ports, self._token))
         return endpoints
 
     def stop_listening(self) -> None:
@@ -71,6 +96,12 @@ class Prober:
                     self._claims[-1].bind(f"\0paceline-port-{port}")
                 return port
         raise protocol.AgentError(f"no port from {_PORTS.start} to {_PORTS.stop} is free on {address}", "Free one.", 1)
+
+    def _listen(self, address: str, port: int) -> int:
+        listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+        self._listeners.append(listener)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        return int(listener.getsockname()[1])
 
     def _accept(self, listener: socket.socket) -> None:
         with suppress(OSError):
@@ -90,17 +121,22 @@ class Prober:
 
 
 def reach(endpoints: list[list[Any]]) -> list[protocol.Message]:
-    """For each endpoint, the local address from which this host reached it, or the error."""
-    results: list[protocol.Message] = [{} for _ in endpoints]
+    """For each endpoint, the ports that are blocked and why, and the local address from which others were reached."""
+    results: list[protocol.Message] = [{"blocked": []} for _ in endpoints]
 
-    def attempt(index: int) -> None:
+    def attempt(result: protocol.Message, endpoint: Endpoint, ports: PortRange) -> None:
         try:
-            with _connect(Endpoint(*endpoints[index])) as connection:
-                results[index]["source"] = connection.getsockname()[0]
+            with _connect(endpoint, ports) as connection:
+                result["source"] = connection.getsockname()[0]
         except OSError as error:
-            results[index]["error"] = error.strerror or str(error)
+            result["error"] = error.strerror or str(error)
+            bisect.insort(result["blocked"], ports)
 
-    threads = [threading.Thread(target=attempt, args=[index], daemon=True) for index in range(len(endpoints))]
+    threads = [
+        threading.Thread(target=attempt, args=[results[index], endpoint, ports], daemon=True)
+        for index, endpoint in enumerate(map(Endpoint.read, endpoints))
+        for ports in endpoint.ports
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -108,15 +144,35 @@ def reach(endpoints: list[list[Any]]) -> list[protocol.Message]:
     return results
 
 
+def answers(address: str, port: int) -> bool:
+    """Whether the host at `address` is within reach. A refusal is an answer too."""
+    try:
+        socket.create_connection((address, port), CONNECT_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionError)
+    return True
+
+
+def is_private(address: str) -> bool:
+    return any(ip_address(address) in ip_network(network) for network in _PRIVATE_NETWORKS)
+
+
+def describe_network() -> protocol.Message:
+    """The interfaces' addresses, and the program with which the firewall is most likely managed."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
+    firewall = next((name for name in ("ufw", "firewall-cmd") if shutil.which(name, path=path)), "iptables")
+    return {"addresses": interfaces.addresses(), "firewall": firewall}
+
+
 def round_trip(endpoint: list[Any]) -> float:
     """The median round-trip time, in seconds."""
-    with _connect(Endpoint(*endpoint)) as connection:
+    with _connect(Endpoint.read(endpoint)) as connection:
         return sorted(_ping(connection) for _ in range(11))[5]
 
 
 def download_rate(endpoint: list[Any], seconds: float) -> float:
     """The rate of one TCP connection, in bits per second."""
-    with _connect(Endpoint(*endpoint)) as connection:
+    with _connect(Endpoint.read(endpoint)) as connection:
         connection.sendall(_STREAM)
         _receive_for(connection, seconds / 4)  # Past TCP's slow start and any burst allowance.
         return _receive_for(connection, seconds)
@@ -126,8 +182,13 @@ def loopback() -> str:
     return "lo" if sys.platform == "linux" else "lo0"
 
 
-def _connect(endpoint: Endpoint) -> socket.socket:
-    connection = socket.create_connection((endpoint.address, endpoint.port), CONNECT_SECONDS)
+def _ephemeral_ports() -> tuple[int, int]:
+    first, last = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    return int(first), int(last)
+
+
+def _connect(endpoint: Endpoint, ports: PortRange | None = None) -> socket.socket:
+    connection = socket.create_connection((endpoint.address, (ports or endpoint.ports[-1]).sample), CONNECT_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(endpoint.token.encode())
     _ping(connection)

@@ -172,7 +172,7 @@ class Pod:
         count = int(os.environ["PACELINE_SERVERS" if options.role == "server" else "WORLD_SIZE"])
         self._places = places_in_pod(options.role, self._index, options.per_pod, count)
         self._log = PodLog(self._secret)
-        self._workers = Workers(scratch, Path(sitehook.__file__).read_text("utf-8"), self._note)
+        self._workers = Workers(scratch, sitehook.files(), self._note)
         self._unfinished: set[RankInfo | ServerInfo] = set(self._places)
         self._status = 0
         self._deadline = math.inf

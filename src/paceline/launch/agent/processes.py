@@ -100,8 +100,17 @@ def state_and_parent(pid: int) -> tuple[str, int]:
 
 
 def ignores(pid: int, number: int) -> bool:
-    with suppress(OSError):
-        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigIgn:")[2].split()[0]
+    return _is_in_mask(pid, b"SigIgn", number)
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal."""
+    return _is_in_mask(pid, b"SigCgt", number)
+
+
+def _is_in_mask(pid: int, name: bytes, number: int) -> bool:
+    with suppress(OSError, IndexError):
+        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\n" + name + b":")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 

@@ -9,12 +9,16 @@ from typing import Any, Dict  # noqa: UP035
 Message = Dict[str, Any]  # noqa: UP006 (evaluated by Python 3.8)
 
 READY_LINE = b"paceline agent ready\n"  # Anything before this line is the output of a login script.
+AGENT_GONE = "its agent is gone, as after a reboot"
 
 HEARTBEAT_SECONDS = 1.0
-# The agent times out first, so a host's workers have ended, unless they are saving, when the launcher reports it lost.
-AGENT_TIMEOUT_SECONDS = 15.0
+QUIET_SECONDS = 3 * HEARTBEAT_SECONDS  # A longer silence is an outage.
+FIRST_OUTAGE_SECONDS = 15.0  # How long one may last until the launcher sets the job's limit.
+# Both ends wait a little past that limit, since connecting again takes time. The agent gives up first, so that its
+# workers have been told to stop when the launcher reports the host lost.
+AGENT_MARGIN_SECONDS = 4.0
+LAUNCHER_MARGIN_SECONDS = AGENT_MARGIN_SECONDS + 2
 GRACE_SECONDS = 4.0  # From SIGTERM to SIGKILL.
-LAUNCHER_TIMEOUT_SECONDS = AGENT_TIMEOUT_SECONDS + GRACE_SECONDS + 2
 
 
 class AgentError(Exception):

@@ -25,7 +25,7 @@ SPLIT_DONE = "split-done"
 
 
 class Workers:
-    def __init__(self, scratch: Path, sitehook_source: str, send: Callable[[protocol.Message], None]) -> None:
+    def __init__(self, scratch: Path, hook_files: dict[str, str], send: Callable[[protocol.Message], None]) -> None:
         self.survives_preemption = False
         self._scratch = scratch
         self._send = send
@@ -36,7 +36,8 @@ class Workers:
         self._starting = threading.Lock()
         self._hook_folder = scratch / "site"
         self._hook_folder.mkdir()
-        (self._hook_folder / "sitecustomize.py").write_text(sitehook_source)
+        for name, source in hook_files.items():
+            (self._hook_folder / name).write_text(source)
 
     def survive_preemption(self) -> None:
         """A scheduler may signal every process. Those started from now on ignore that, if a checkpoint needs them."""
@@ -222,6 +223,8 @@ class Worker:
                 "raised": sitehook.living_pid(self.folder / "raised") is not None,
                 "peer_lost": (self.folder / sitehook.PEER_LOST_FILE).exists(),
                 "built_ddp": (self.folder / sitehook.DDP_BUILT_FILE).exists(),
+                "handles_sigterm": processes.handles(self.pid, signal.SIGTERM),
+                "saves_when_stopped": (self.folder / sitehook.SAVES_WHEN_STOPPED_FILE).exists(),
                 "frozen": self.is_frozen,
                 "exited": self.process.returncode is not None,
             }

@@ -27,11 +27,14 @@ _FIXES = {
 }
 # What ssh prints when sshd has MaxStartups logins in progress already.
 _DROPPED = re.compile(r"_exchange_identification|Connection (closed|reset) by \S+ port")
+_OUTAGE = re.compile(r"not responding|timed out|No route|unreachable|Broken pipe|connection abort|assign requested")
 _JUMP_FAILED = re.compile(r"open failed|Permission denied \(|Host key verification failed|^ssh: ", re.MULTILINE)
 
 
 @dataclass
 class SshLauncher(AgentLauncher):
+    can_reconnect = True
+
     hostfile: Path | None = HOSTFILE_FLAG
     ssh_command: str | None = SSH_COMMAND_FLAG
 
@@ -40,6 +43,10 @@ class SshLauncher(AgentLauncher):
         if self.hostfile is None:
             raise InputError("--launcher ssh needs hosts. List them in a file, one a line, and name it with -H.")
         return read_hostfile(self.hostfile)
+
+    def current_hosts(self) -> Hostfile:
+        # A pipe, such as -H <(...), can be read only once.
+        return read_hostfile(self.hostfile) if self.hostfile and self.hostfile.is_file() else super().current_hosts()
 
     def __post_init__(self) -> None:
         command = self.ssh_command or "ssh"
@@ -55,6 +62,9 @@ class SshLauncher(AgentLauncher):
 
     def rsync_destination(self, host: Host, folder: str) -> list[str]:
         return [*rsync_shell(self.client(host)), f"--rsync-path={MARKED_RSYNC}", f"{Host(host.name)}:{folder}"]
+
+    def is_outage(self, error_line: str) -> bool:
+        return bool(_OUTAGE.search(error_line))
 
     def was_dropped(self, error_text: str) -> bool:
         # ssh ends with the same words when a jump host cannot reach the host, or refuses the user.

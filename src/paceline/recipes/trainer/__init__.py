@@ -1,9 +1,8 @@
-"""The training loop that all recipes share, and the batches that a rank trains on in each step."""
+"""The training loop that all recipes share."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import NoReturn
 
@@ -12,14 +11,21 @@ import torch.distributed as dist
 
 from paceline import telemetry
 from paceline.checkpoint import Checkpoints
+from paceline.checkpoint.stopping import Decision, SaveVote, Terminated
 from paceline.comm.communicator import is_connection_error
-from paceline.data.loading import Batch, Sample, TrainingOrder, load_batches
+from paceline.data.loading import Batch, TrainingOrder, load_batches
 from paceline.errors import DiskError, InputError, PacelineError, PeerLostError
 from paceline.files import write_atomically
 from paceline.recipes import TrainingOptions, run_folder
 from paceline.recipes.task import Task, validate
 from paceline.recipes.trainer import devices
-from paceline.recipes.trainer.devices import count_micro_batches, split_batch
+from paceline.recipes.trainer.devices import (
+    count_fitting_examples,
+    count_micro_batches,
+    count_own_micro_batches,
+    split_batch,
+)
+from paceline.recipes.trainer.feeds import BalancedShares, Feed, dynamic_shares, lockstep_shares, repeat_batch
 from paceline.recipes.trainer.progress import Meter, MetricsLogger, Progress, print_progress, run_summary
 from paceline.recipes.trainer.resume import (
     check_folders,
@@ -31,62 +37,10 @@ from paceline.recipes.trainer.resume import (
     serialize_weights,
     start_new_run,
 )
-from paceline.recipes.trainer.stopping import Decision, SaveVote, Terminated
 from paceline.recipes.trainer.updaters import EngineUpdater, StoreUpdater, Updater, choose_dtype, make_schedule
 from paceline.recording.recorder import Recorder, recording
 from paceline.runtime import process
 from paceline.runtime.job import Job
-
-Load = Callable[[Iterator[list[Sample]]], AbstractContextManager[Iterator[Batch]]]
-Feed = Callable[[int], Batch | None]
-"""This rank's next batch of the given step, or None once it has no more. Steps are asked for in order."""
-
-
-@contextmanager
-def fixed_shares(load: Load, order: TrainingOrder, steps: range, rank: int) -> Iterator[Feed]:
-    """One batch a step. It is one stream for all steps, so an epoch's first batches are ready when it starts."""
-    due = steps.start
-
-    def feed(step: int) -> Batch | None:
-        nonlocal due
-        if step < due:
-            return None
-        due += 1
-        return next(batches)
-
-    with load(order.batches(rank, steps)) as batches:
-        yield feed
-
-
-@contextmanager
-def dynamic_shares(
-    load: Load, order: TrainingOrder, steps: range, next_batch_number: Callable[[], int]
-) -> Iterator[Feed]:
-    """Each share of each step goes to the rank that takes its number from a counter, so slow ranks take fewer."""
-    pending_steps: deque[int] = deque()
-    loaded: deque[Batch] = deque()
-
-    def samples() -> Iterator[list[Sample]]:
-        while (number := next_batch_number()) < len(steps) * order.world_size:
-            position, share = divmod(number, order.world_size)
-            pending_steps.append(steps[position])
-            yield order.batch(steps[position], share)
-
-    def feed(step: int) -> Batch | None:
-        if not loaded and (batch := next(batches, None)) is not None:
-            loaded.append(batch)
-        if not loaded or pending_steps[0] > step:
-            return None
-        pending_steps.popleft()
-        return loaded.popleft()
-
-    with load(samples()) as batches:
-        yield feed
-
-
-def repeat_batch(batch: Batch) -> Load:
-    """A loader that does no work."""
-    return lambda samples: nullcontext([tensor[: len(step_samples)] for tensor in batch] for step_samples in samples)
 
 
 def train(make_task: Callable[[torch.device, list[str] | None], Task], options: TrainingOptions) -> None:
@@ -166,6 +120,9 @@ class _Training:
         # Only now, since NCCL has taken its share of the GPU's memory.
         progress.micro_batches = progress.micro_batches or self._count_micro_batches()
         task.check_batch_size(min(self.shares) // progress.micro_batches)
+        self.balance = BalancedShares(self.order, self.steps, job.device) if options.balance else None
+        with self.autocast():
+            self.fitting = count_fitting_examples(task, self._load_first) if self.balance else 0
         self.meter = Meter(task.metric_names, job.device)
         save_seconds = 0 if options.benchmark else 60 * options.checkpoint_minutes
         self.vote = SaveVote(in_lockstep=not options.asynchronous, save_seconds=save_seconds)
@@ -182,6 +139,9 @@ class _Training:
                 self._write_weights()
             self.meter.restart()
             for step in self.steps:
+                if self.balance:
+                    with self.meter.part("network"):
+                        self.balance.begin_step()
                 while batch := self._fetch(feed, step):
                     self._train_on(batch)
                 self.progress.step = step + 1
@@ -194,12 +154,16 @@ class _Training:
 
     def _train_on(self, batch: Batch) -> None:
         self.task.predictor.model.train()
+        count = self.progress.micro_batches
+        if self.balance:  # A worker with less memory then splits its share further, and so gets a smaller one.
+            count = count_own_micro_batches(len(batch[0]), self.fitting, self.options.micro_batch_size)
         with self.meter.part("forward"):
-            pieces = split_batch(self.task.prepare(batch), self.progress.micro_batches)
+            pieces = split_batch(self.task.prepare(batch), count)
         for piece in pieces:
             with self.meter.part("forward"), self.autocast():
                 metrics = self.task.loss(piece)
-            with self.meter.part("backward"):
+            timing = self.balance.timing_backward(metrics["loss"], len(piece[0])) if self.balance else nullcontext()
+            with self.meter.part("backward"), timing:
                 self.updater.backward(metrics["loss"], len(piece[0]), last=piece is pieces[-1])
             self.meter.add(metrics, len(piece[0]))
         with self.meter.part("update"):
@@ -208,7 +172,8 @@ class _Training:
         self.meter.count_batch()
 
     def _end_step(self, step: int) -> None:
-        telemetry.report_progress(step, self.steps.stop, self.meter.own_samples_per_second() * self.job.world_size)
+        examples_per_round = self.progress.global_batch_size * self.job.world_size / self.progress.shares
+        telemetry.report_progress(step, self.steps.stop, self.meter.own_batches_per_second() * examples_per_round)
         ends_epoch, is_last = step % self.order.steps_per_epoch == 0, step == self.steps.stop
         saves = is_last or bool(self.options.checkpoint_steps and step % self.options.checkpoint_steps == 0)
         with self.meter.part("network"):
@@ -300,10 +265,11 @@ class _Training:
         load = repeat_batch(self._load_first(max(self.shares))) if self.options.benchmark else self.load
         if isinstance(self.updater, StoreUpdater) and self.options.asynchronous:
             return dynamic_shares(load, self.order, self.steps, self.updater.next_batch_number)
-        return fixed_shares(load, self.order, self.steps, self.job.rank)
+        samples = self.balance.samples() if self.balance else self.order.batches(self.job.rank, self.steps)
+        return lockstep_shares(load, samples, self.steps.start)
 
     def _load_first(self, examples: int) -> Batch:
-        with self.load([self.order.batch(0, 0)[:examples]], processes=0) as batches:
+        with self.load([self.order.part(0, range(examples))], processes=0) as batches:
             return next(batches)
 
     def _count_micro_batches(self) -> int:

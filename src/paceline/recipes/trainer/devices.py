@@ -116,12 +116,24 @@ def count_micro_batches(task: Task, load_sample: Callable[[int], Batch], shares:
         return min(math.ceil(max(shares) / limit), min(shares))
     if min(shares) < 2 * _MIN_EXAMPLES:
         return 1
+    fitting = min(gather_json(count_fitting_examples(task, load_sample)))
+    return min(math.ceil(max(shares) / fitting), min(shares) // _MIN_EXAMPLES)
+
+
+def count_own_micro_batches(examples: int, fitting: int, limit: int | None) -> int:
+    """For ranks that each have a number of their own."""
+    return (
+        math.ceil(examples / limit) if limit else max(min(math.ceil(examples / fitting), examples // _MIN_EXAMPLES), 1)
+    )
+
+
+def count_fitting_examples(task: Task, load_sample: Callable[[int], Batch]) -> int:
+    """How many this rank can compute at once. Every rank calls it."""
     batch = task.prepare(load_sample(_MIN_EXAMPLES + 1))
     row_bytes = _saved_bytes(task, batch, _MIN_EXAMPLES + 1) - _saved_bytes(task, batch, _MIN_EXAMPLES)
     weights_bytes = sum(parameter.nbytes for parameter in task.predictor.model.parameters())
     spare_bytes = available_memory_bytes(batch[0].device) - _COPIES_OF_WEIGHTS * weights_bytes
-    fitting = min(gather_json(max(int(spare_bytes / max(_HEADROOM * row_bytes, 1)), 1)))
-    return min(math.ceil(max(shares) / fitting), min(shares) // _MIN_EXAMPLES)
+    return max(int(spare_bytes / max(_HEADROOM * row_bytes, 1)), 1)
 
 
 def split_batch(batch: Batch, pieces: int) -> list[Batch]:

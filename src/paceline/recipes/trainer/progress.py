@@ -102,8 +102,8 @@ class Meter:
         self._batches += 1
         self._absorb_parts()
 
-    def own_samples_per_second(self) -> float:
-        return self._examples / (time.perf_counter() - self._start_seconds)
+    def own_batches_per_second(self) -> float:
+        return self._batches / (time.perf_counter() - self._start_seconds)
 
     def close(self, step: int) -> None:
         """End the interval after `step`, and begin the next. Every rank calls it, for the same steps."""
@@ -306,7 +306,9 @@ def run_summary(
     yield f"Batch: {share} per worker x {workers} = {total} global; steps per epoch: {progress.steps_per_epoch}"
     if options.batch_size and "batch_size" not in progress.defaults and job.world_size > options.ranks_per_worker:
         yield f"--batch-size is each worker's. For {options.batch_size} in all, pass --global-batch-size instead."
-    if progress.micro_batches > 1:
+    if options.balance:
+        yield "The shares will follow the workers' speeds. Each worker splits its own if it does not fit in memory."
+    elif progress.micro_batches > 1:
         why = "is over --micro-batch-size" if options.micro_batch_size else "does not fit in memory"
         yield (
             f"A batch of {most} {why}, so every worker splits its own into {progress.micro_batches} micro-batches "

@@ -72,7 +72,7 @@ class Instances:
         for index in range(1, cluster.size):  # Each host has mounts of its own.
             subprocess.run(cluster.on(index, "sh", "-c", _MAKE_OWN_KEY), check=True)
             subprocess.run(cluster.on(index, "mount", "-t", "tmpfs", "none", self.disk), check=True)
-            os.kill(cluster.sshd_pids[index], signal.SIGHUP)
+            os.kill(cluster.daemons[index].pid, signal.SIGHUP)
 
     def lease_seconds(self, index):
         """How long that host's watchdog would let it run."""

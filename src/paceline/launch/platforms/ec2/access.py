@@ -18,7 +18,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from paceline.errors import PacelineError
-from paceline.launch.connection import HostError
+from paceline.launch.channel import HostError
 from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2.options import Ec2Options

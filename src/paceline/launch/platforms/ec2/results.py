@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from paceline.errors import PacelineError
-from paceline.launch.connection import HostError
+from paceline.launch.channel import HostError
 from paceline.launch.hosts import Host
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.ec2 import access

@@ -113,6 +113,8 @@ def _check_supported(spec: JobSpec, per_pod: int) -> None:
 class Attempt(Supervisor):
     """One attempt at the job: create its objects, supervise its pods, and delete everything."""
 
+    hears_hosts = False  # A pod's log can fail while the pod is well.
+
     def __init__(self, kubectl: Kubectl, manifests: Manifests, job: JobFolder) -> None:
         self.has_started = False
         self.cleaner = Cleaner(kubectl, manifests)

@@ -18,7 +18,7 @@ from paceline.launch.agent import protocol
 from paceline.launch.agent.pod import places_in_pod
 from paceline.launch.hosts import Host
 from paceline.launch.spec import IMAGE_FLAG, SERVER_COMMAND, WORKERS_PER_HOST_FLAG, JobSpec, forwarded_variables
-from paceline.runtime.sitehook import STALL_VARIABLE
+from paceline.runtime.sitehook import PRIVATE_STORE_VARIABLE
 
 GPU = "nvidia.com/gpu"
 PENDING_SECONDS = 900.0
@@ -349,7 +349,8 @@ class Manifests:
             "PACELINE_SERVERS": str(self.servers.size),
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_MAX_RESTARTS": str(self.job_spec.max_restarts),
-            STALL_VARIABLE: str(self.job_spec.stall_seconds),
+            PRIVATE_STORE_VARIABLE: str(_MASTER_PORT),
+            **self.job_spec.timeout_variables,
             "OMP_NUM_THREADS": str(max(1, threads)),
         } | workload.variables
         private = {

@@ -13,8 +13,10 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from paceline.errors import InputError, PacelineError
+from paceline.launch import outages
 from paceline.launch.agent import pod_output, protocol
-from paceline.launch.connection import HostError, error_with_status
+from paceline.launch.channel import HostError
+from paceline.launch.connection import error_with_status
 from paceline.launch.hosts import Host
 from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError
 from paceline.launch.platforms.kubernetes.manifests import CONTAINER, RENDEZVOUS_SECONDS, Manifests, Object, in_pod
@@ -47,7 +49,6 @@ _NO_AGENT = re.compile(r".*(No module named '?paceline|executable file.*not foun
 _IMAGE_FIX = "The image needs python3 with this version of paceline. Build one from paceline's Dockerfile."
 
 PERMANENT_ERROR_SECONDS = 20.0  # Long enough for the kubelet's second try at an image.
-UNREACHABLE_SECONDS = 20.0
 
 _WATCH_SECONDS = 120
 _EVENT_SECONDS = 2.0
@@ -171,7 +172,7 @@ class PodConnection:
         Silence alone never marks a pod as lost, because a job can outlive a broken log.
         """
         overdue = time.monotonic() - self._last_heard - pod_output.HEARTBEAT_SECONDS if self.has_started else math.inf
-        return 0 if self.is_done else min(max(overdue, 0), protocol.AGENT_TIMEOUT_SECONDS)
+        return 0 if self.is_done else max(overdue, 0)
 
     @property
     def has_workers(self) -> bool:
@@ -380,14 +381,19 @@ class PodWatcher:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def watch_nodes(self) -> None:
-        """Raise if a node is lost. Kubernetes would wait five minutes more before it gave up on the pod."""
+        """Name a node that stops reporting, and raise once it has done so for the job's outage timeout."""
+        limit_seconds = self._manifests.job_spec.outage_seconds
         reachable_at = dict.fromkeys(self._agents.values(), time.monotonic())
         while True:
             await asyncio.sleep(1)
             for agent in reachable_at:
-                if not agent.state.is_unreachable or agent.silent_seconds < protocol.AGENT_TIMEOUT_SECONDS:
+                if not agent.state.is_unreachable or agent.silent_seconds < outages.WARNING_SECONDS:
                     reachable_at[agent] = time.monotonic()
-                elif time.monotonic() - reachable_at[agent] > UNREACHABLE_SECONDS:
+                    continue
+                self._notify_once(
+                    f"warning: the node of {agent.host} has stopped reporting. Waiting up to {limit_seconds:g} s."
+                )
+                if time.monotonic() - reachable_at[agent] > limit_seconds:
                     raise PacelineError(
                         f"{agent.host}: lost this pod (its node has stopped reporting). "
                         f"See `kubectl describe node {agent.state.node}`."

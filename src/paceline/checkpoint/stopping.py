@@ -4,9 +4,10 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from paceline.errors import PacelineError
 from paceline.runtime import sitehook
+
+StartVote = Callable[[Tensor], Any]
 
 
 class Terminated(PacelineError):
@@ -36,8 +39,10 @@ class SaveVote:
     to the step that the furthest has reached.
     """
 
-    def __init__(self, *, in_lockstep: bool, save_seconds: float) -> None:
+    def __init__(self, *, in_lockstep: bool, save_seconds: float, start_vote: StartVote | None = None) -> None:
+        """By default the votes use the default group, which must serve the CPU."""
         self.signalled = False
+        self._start_vote = start_vote or partial(dist.all_reduce, op=dist.ReduceOp.MAX, async_op=True)
         # Only rank 0 watches the clock, or each rank would ask for a save of its own, a step or two apart.
         self._save_seconds = save_seconds if save_seconds and dist.get_rank() == 0 else math.inf
         self.restart_clock()
@@ -46,9 +51,14 @@ class SaveVote:
         # A group of its own, because ranks at different steps have started different numbers of votes.
         self._async_group: Any = None if in_lockstep else dist.new_group(backend="gloo")
 
+    def listen(self) -> Any:
+        """Take over SIGTERM, and return its earlier handler."""
+        sitehook.note_saves_when_stopped()
+        return signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+
     @contextmanager
     def listening(self) -> Iterator[None]:
-        earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+        earlier = self.listen()
         try:
             yield
         finally:
@@ -63,8 +73,8 @@ class SaveVote:
         """What to do after `step`. All ranks get the same answer for the same step."""
         if is_due := time.monotonic() >= self._save_time:
             self.restart_clock()
-        votes = torch.tensor(int(Decision.STOP if self.signalled else Decision.SAVE if is_due else Decision.CONTINUE))
-        self._open.append((votes, dist.all_reduce(votes, dist.ReduceOp.MAX, async_op=True)))
+        own = Decision.STOP if self.signalled else Decision.SAVE if is_due else Decision.CONTINUE
+        self._open.append((votes := torch.tensor(int(own), device="cpu"), self._start_vote(votes)))
         while not self._decision and self._open and self._is_time_to_read(ranks_synchronize):
             votes, counting = self._open.popleft()
             counting.wait()
@@ -86,6 +96,3 @@ class SaveVote:
         if self._async_group is not None:
             dist.all_reduce(furthest, dist.ReduceOp.MAX, self._async_group)
         return int(furthest)
-
-
-sitehook.declare_communication_code(__file__)
