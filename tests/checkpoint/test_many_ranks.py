@@ -197,6 +197,10 @@ def save_on_request(folder):
             if (job.rank, step) == (1, 4):
                 os.kill(os.getpid(), signal.SIGTERM)
             checkpoints.save_if_stopped(step, model=model)
+    if (child := os.fork()) == 0:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == signal.SIGTERM, "a fork has kept the handler"
     return ending.value.code, step, checkpoints.restore(model=model)
 
 

@@ -122,7 +122,7 @@ def train_each(cases):
 
 
 def test_any_way_to_take_batches_gives_one_processs_weights():
-    cases = [(loop, {}) for loop in LOOPS] + [("loaders of different depths", {"pieces": 2})]
+    cases = [(loop, {}) for loop in LOOPS] + [(loop, {"pieces": 2}) for loop in list(LOOPS)[-3:]]
     cases += [("a loader", {"reentrant": True}), ("a loader", {"factors": True})]
     cases += [
         ("a loader", {"wrap": wrap}) for wrap in (paceline.DistributedDataParallel, nn.parallel.DistributedDataParallel)
@@ -222,7 +222,7 @@ def use_limits_and_leave_other_code_alone():
 
     sampler = BalancedSampler(EXAMPLES, BATCH, model, max_batch_size=6 if job.rank else None)
     pickle.dumps(copy.deepcopy(model))
-    weight = torch.ones((), requires_grad=True)
+    weight = nn.Parameter(torch.ones(()))
     for _ in sampler:
         (inside,) = torch.autograd.grad(2 * weight, weight)
         (2 * weight).backward()
@@ -233,6 +233,79 @@ def use_limits_and_leave_other_code_alone():
 
 def test_limits_hold_bad_arguments_are_named_and_a_backward_after_the_loop_is_not_weighted():
     assert on_ranks(2, use_limits_and_leave_other_code_alone) == [([18, 6], 2, 103), ([18, 6], 2, 101)]
+
+
+def unusual_loops():
+    job, model = paceline.init(), nn.Linear(1, 1, bias=False)
+    weight = [1.5, 0.5][job.rank]
+
+    def new_sampler():
+        return BalancedSampler(240, BATCH, model, max_batch_size=6 if job.rank else None)
+
+    def gradient(rows):
+        model.zero_grad()
+        model(torch.ones(rows, 1)).mean().backward()
+        return model.weight.grad.item()
+
+    for indices in new_sampler():
+        hidden = model(torch.ones(len(indices), 1))
+        (detached := hidden.detach().requires_grad_()).mean().backward()
+        (hidden * detached.grad).sum().backward()
+    assert model.weight.grad.item() == pytest.approx(10 * weight), "a backward in two stages"
+
+    torch.multiprocessing.current_process()._config["daemon"] = False
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(range(240), batch_sampler=new_sampler(), **options)
+    assert [gradient(len(indices)) for indices in loader] == pytest.approx([weight] * 10)
+    assert gradient(5) == pytest.approx(1), "a backward after the epoch"
+
+    for step, indices in enumerate(itertools.islice(sampler := new_sampler(), 6)):
+        if step not in (1, 2):
+            gradient(len(indices))
+    state = sampler.state_dict()
+    assert state["examples"] == 6 * BATCH, "skipped batches"
+
+    (sampler := new_sampler()).load_state_dict(state)
+    next(iter(sampler))
+    assert [sampler.state_dict(), len(list(sampler)), len(list(sampler))] == [state, 4, 10], "a look at one batch"
+
+    for rows in 1, 100:
+        with pytest.raises(InputError, match="cannot tell which batch"):
+            [gradient(rows) for _ in ahead(new_sampler())]
+    with pytest.raises(InputError, match="two BalancedSamplers"):
+        [gradient(len(indices)) for indices, _ in zip(new_sampler(), new_sampler(), strict=True)]
+
+
+def test_unusual_loops_get_the_right_weights_and_position_or_an_error():
+    assert on_ranks(2, unusual_loops) == [None, None]
+
+
+def under_frameworks():
+    import lightning
+    from accelerate.data_loader import prepare_data_loader
+
+    class Task(lightning.LightningModule):
+        def training_step(self, indices):
+            orders.setdefault(self.current_epoch, []).extend(indices.tolist())
+            return self.model(indices).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    task, orders = Task(), {}
+    task.model = Model()
+    loader = indices_loader(BalancedSampler(EXAMPLES, BATCH, task.model))
+    with pytest.raises(InputError, match=r"out of accelerator\.prepare"):
+        list(prepare_data_loader(loader, num_processes=2, process_index=0, even_batches=False))
+    lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(task, loader)
+    return orders
+
+
+@pytest.mark.slow
+def test_lightning_shuffles_each_epoch_anew_and_accelerate_may_not_divide_the_batches_again():
+    (orders,) = on_ranks(1, under_frameworks)
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(EXAMPLES))
+    assert orders[0] != orders[1]
 
 
 def collect_garbage_in_a_fork():

@@ -10,6 +10,7 @@ from paceline.data.recordio import write_records
 from paceline.data.shapes import draw_shapes
 from tests.launch import counting_loop, own_loop
 from tests.launch.runs import by_rank, finish, lockstep, read_until, wait_until
+from tests.support import needs
 from tests.support.cluster import ssh_cluster
 
 HISTORY = "echo $(hostname) $WORLD_SIZE $PACELINE_RESTART $PACELINE_FIRST_WORLD_SIZE"
@@ -105,6 +106,24 @@ def test_a_rebooted_host_is_taken_back_with_no_step_lost_or_repeated(ssh_user, c
     assert f"{b} is ready to join, so the workers save" in result.stderr
     assert counting_loop.ALL_COUNTED in result.stdout
     assert ssh_user.processes() == {}
+
+
+def test_a_host_that_comes_back_behind_a_firewall_does_not_disturb_the_job(ssh_user, cluster, launch):
+    needs.programs("iptables")
+    _, b, c = cluster.hosts
+    (ssh_user.folder / "hosts").write_text(f"{b}\n{c}\n")
+    launcher = launch("--max-restarts", 1, "--min-workers", 1, "sh", "-c", f"{HISTORY}; sleep 300")
+    next_start(launcher, 2)
+    block = "iptables -A INPUT -p tcp --syn ! --dport 22 -j REJECT"
+    subprocess.run(cluster.on(1, *block.split()), check=True)
+    cluster.crash(1)
+    assert next_start(launcher, 1) == [f"{c} 1 1 2"]
+    cluster.boot(1)
+    assert f"{c} cannot connect to {b}" in read_until(launcher.stderr, f"{b} answers, but cannot join")
+    subprocess.run(cluster.on(1, "iptables", "--flush"), check=True)
+    assert next_start(launcher, 2) == [f"{c} 2 2 2", f"{b} 2 2 2"]
+    launcher.terminate()
+    assert "restart 2" not in finish(launcher).stderr
 
 
 def test_a_script_that_would_lose_steps_is_not_restarted_for_a_host(ssh_user, cluster, launch):

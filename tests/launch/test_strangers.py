@@ -83,6 +83,13 @@ def test_torchs_own_client_on_another_host_can_neither_read_nor_write(ssh_user, 
 
 
 @pytest.mark.slow
+def test_the_stores_port_is_free_for_a_child_once_the_group_is_destroyed(user):
+    phase = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); d.destroy_process_group()"
+    script = f"{phase}; import subprocess, sys; print(subprocess.call([sys.executable, '-c', {phase!r}])); {phase}"
+    assert by_rank(user.run("launch", "-n", 1, "python", "-c", script).stdout) == {0: ["0"]}
+
+
+@pytest.mark.slow
 def test_a_rank_with_another_secret_cannot_join(user):
     script = "import torch.distributed as dist; dist.init_process_group('gloo'); open('joined', 'w')"
     wrapper = '[ $RANK = 0 ] || export PACELINE_SECRET=guess; exec python -c "$0"'

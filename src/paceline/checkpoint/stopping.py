@@ -1,6 +1,7 @@
 """SIGTERM reaches the ranks at different steps, and their clocks differ, but all must save at the same step."""
 
 import math
+import os
 import signal
 import time
 from collections import deque
@@ -54,7 +55,7 @@ class SaveVote:
     def listen(self) -> Any:
         """Take over SIGTERM, and return its earlier handler."""
         sitehook.note_saves_when_stopped()
-        return signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+        return signal.signal(signal.SIGTERM, self._note_signal)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -85,6 +86,9 @@ class SaveVote:
         decision, self._decision = self._decision, Decision.CONTINUE
         return decision
 
+    def _note_signal(self, *_: object) -> None:
+        self.signalled = True
+
     def _is_time_to_read(self, ranks_synchronize: bool) -> bool:
         if self._async_group is None:
             return len(self._open) > 1
@@ -96,3 +100,12 @@ class SaveVote:
         if self._async_group is not None:
             dist.all_reduce(furthest, dist.ReduceOp.MAX, self._async_group)
         return int(furthest)
+
+
+def _stop_listening_in_fork() -> None:
+    """A child casts no vote, and `multiprocessing` waits for it to die of SIGTERM."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), SaveVote):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_stop_listening_in_fork)

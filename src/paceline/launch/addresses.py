@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from paceline.launch.agent.network import Endpoint, PortRange, is_private
@@ -85,6 +85,27 @@ async def find_blocked_pairs(
         for target, result in zip(targets[source], results, strict=True)
         if result["blocked"] and target in attempts
     ]
+
+
+async def find_unreachable(group: AgentGroup, witnesses: Sequence[AgentConnection]) -> dict[Host, str]:
+    """Why some of the group's hosts could not work with the witnesses. One that lacks the interface gets an error."""
+    if not group.agents:
+        return {}
+    listeners = group.subset([*witnesses, *group.agents])
+    offers = await listeners.each(lambda agent: agent.call("listen", interface=group.setup.interface))
+
+    async def find_obstacle(agent: AgentConnection) -> str | None:
+        for witness in filter(offers.__contains__, witnesses):
+            for source, target in (witness, agent), (agent, witness):
+                if all(result["blocked"] for result in await source.call("reach", endpoints=offers[target])):
+                    return f"{source.host} cannot connect to {target.host}. `paceline doctor` names the ports"
+        return None
+
+    group.errors += [error for error in listeners.errors if all(error.host != agent.host for agent in witnesses)]
+    group.agents = [agent for agent in group.agents if agent in offers]
+    obstacles = await group.each(find_obstacle)
+    await listeners.each(lambda agent: agent.call("stop_listening"))
+    return {agent.host: obstacle for agent, obstacle in obstacles.items() if obstacle}
 
 
 async def explain_blocked_pairs(group: AgentGroup, blocked: list[BlockedPair]) -> Problem:

@@ -58,8 +58,6 @@ class AgentGroup:
         self.errors: list[HostError] = []
         self.without_folder: dict[Host, str] = {}
         self.without_environment: list[Host] = []
-        self.meeting: tuple[str, int] | None = None
-        """The address and port of the job's store, once they are chosen."""
         self._opened: list[AgentConnection] = []
         self._retrying = asyncio.Semaphore(_RETRIES_AT_ONCE)
 

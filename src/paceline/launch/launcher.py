@@ -144,7 +144,8 @@ class AgentLauncher(Launcher, Transport):
                 # A restart is of no use if a scheduler is taking the hosts back, or if the job has never run.
                 if supervisor.preemption if supervisor else is_first:
                     raise
-                raise MayRestart(error) from None
+                # What a rebooted host still lacks is not bad usage.
+                raise MayRestart(error if supervisor else PacelineError(str(error))) from None
         return supervisor.is_paused
 
     async def _take_hosts_back(self, group: AgentGroup, supervisor: Supervisor, job: JobFolder) -> None:

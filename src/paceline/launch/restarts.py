@@ -1,11 +1,12 @@
 """Which hosts a job runs on after its first start: leaving out those that are lost, and taking them back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from paceline.errors import InputError, PacelineError
+from paceline.launch.addresses import find_unreachable
 from paceline.launch.agent_group import AgentGroup, Outages
 from paceline.launch.connection import AgentConnection
 from paceline.launch.hosts import Host, Hostfile, Placement, place_again
@@ -39,6 +40,7 @@ class HostPool:
         self._answering = set(first.hosts)
         self._inventories: dict[Host, Inventory] = {}
         self._said: set[str] = set()
+        self._probing = asyncio.Lock()  # A witness stops all of its listeners at once.
 
     @asynccontextmanager
     async def connect_first(self) -> AsyncIterator[AgentGroup]:
@@ -54,7 +56,8 @@ class HostPool:
             self._follow_hostfile(notify)
             doubtful = dict.fromkeys(set(self._hostfile.hosts) - self._answering, _DOUBTFUL_SECONDS)
             async with self._connect(self._hostfile.hosts, doubtful) as group:
-                unusable = await self._prepare(group, notify)
+                witnesses = [agent for agent in group.agents if agent.host in self._answering]
+                unusable = await self._prepare(group, witnesses[:1], notify)
                 for host, why in unusable.items():
                     notify(f"leaving out {host}: {why}")
                 usable = self._answering = set(self._hostfile.hosts) - set(unusable)
@@ -83,7 +86,9 @@ class HostPool:
         if size(self.placement) >= size(self._first) or self._spec.min_workers == self._spec.workers:
             await asyncio.Event().wait()
         present = set(self.placement.hosts)
-        return await self._await_hosts(present, lambda new: size(new) > size(self.placement), notify, running.meeting)
+        return await self._await_hosts(
+            present, lambda new: size(new) > size(self.placement), notify, running.agents[:1]
+        )
 
     async def take_inventory(self, group: AgentGroup) -> None:
         """Note what the hosts have, so that one that joins later can be compared with them."""
@@ -102,19 +107,16 @@ class HostPool:
         present: Collection[Host],
         is_enough: Callable[[Placement], bool],
         notify: Callable[[str], None],
-        meeting: tuple[str, int] | None = None,
+        witnesses: Sequence[AgentConnection] = (),
     ) -> list[Host]:
-        """Return the other hosts that are ready, once they are enough. Each must reach `meeting`, if there is one."""
+        """Return the other hosts that are ready, once they are enough."""
         ready: list[Host] = []
         tries: dict[Host, asyncio.Task[None]] = {}
 
         async def try_host(host: Host) -> None:
             async with self._connect([host]) as group:
                 has_answered = bool(group.agents)
-                why = (await self._prepare(group, lambda _: None)).get(host)
-                if not why and meeting:
-                    answers = await group.each(lambda agent: agent.call("answers", address=meeting[0], port=meeting[1]))
-                    why = None if any(answers.values()) else f"it cannot reach rank 0's host at {meeting[0]}"
+                why = (await self._prepare(group, witnesses, lambda _: None)).get(host)
             if not why:
                 ready.append(host)
                 return
@@ -150,8 +152,13 @@ class HostPool:
             finally:
                 self._answering -= {agent.host for agent in agents if agent.was_lost}
 
-    async def _prepare(self, group: AgentGroup, notify: Callable[[str], None]) -> dict[Host, str]:
-        """Set up the group's hosts, and return why some of them cannot be used."""
+    async def _prepare(
+        self, group: AgentGroup, witnesses: Sequence[AgentConnection], notify: Callable[[str], None]
+    ) -> dict[Host, str]:
+        """Set up the group's hosts, and return why some of them cannot be used.
+
+        A host that the job has done without must be able to exchange connections with the `witnesses`.
+        """
         for_servers = {*self._first.server_hosts, *(set(self._hostfile.hosts) - set(self._hostfile.slots))}
         await group.prepare_hosts(notify, for_servers, again=True)
         unusable = {host: f"cannot enter the working folder {why}" for host, why in group.without_folder.items()}
@@ -160,7 +167,10 @@ class HostPool:
         for agent in newcomers.agents:
             if lacking := self._lacking(agent.host, has_workers=agent.host not in for_servers):
                 unusable.setdefault(agent.host, f"unlike the job's first hosts, it lacks {format_list(lacking)}")
-        return unusable | {error.host: error.what for error in [*group.errors, *newcomers.errors]}
+        returning = group.subset([agent for agent in group.agents if agent.host not in self._answering])
+        async with self._probing:
+            unusable = await find_unreachable(returning, witnesses) | unusable
+        return unusable | {error.host: error.what for error in [*group.errors, *newcomers.errors, *returning.errors]}
 
     def _lacking(self, host: Host, has_workers: bool) -> list[str]:
         first, *others = (self._inventories.get(host, {}) for host in self._first.workers)

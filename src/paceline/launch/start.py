@@ -29,22 +29,23 @@ async def start_workers(group: AgentGroup, spec: JobSpec, placement: Placement, 
     """Start the workers and the servers. The group's first agent must be on rank 0's host."""
     secret = secrets.token_hex(32)
     shared = spec.timeout_variables
+    addresses: dict[AgentConnection, Address]
     if spec.joins_outer_job:
-        addresses, secret = {}, os.environ.get("PACELINE_SECRET") or secret
+        addresses, meeting, secret = {}, None, os.environ.get("PACELINE_SECRET") or secret
     else:
         shared |= {"PACELINE_SECRET": secret, "PACELINE_SERVERS": str(placement.server_count)}
-        addresses = await _choose_addresses(group)
+        addresses, meeting = await _choose_addresses(group)
     threads = await _thread_counts(group, placement.workers)
     supervisor = Supervisor(job, group.agents, placement, secret, spec)
 
     async def start(agent: AgentConnection) -> None:
-        peers = _peers_of(agent, addresses, group.meeting)
+        peers = _peers_of(agent, addresses, meeting)
         await agent.call(
             "prepare_to_stop", stop_seconds=spec.stop_seconds, saving_seconds=spec.stall_seconds, peers=peers
         )
         if group.transport.is_scheduled:
             await agent.call("survive_preemption")
-        common = _network_variables(addresses.get(agent), group.meeting) | spec.setup.variables | shared
+        common = _network_variables(addresses.get(agent), meeting) | spec.setup.variables | shared
         if servers := placement.servers.get(agent.host):
             variables = {"OMP_NUM_THREADS": "1", "WORLD_SIZE": str(placement.worker_count)} | common
             await agent.call(
@@ -85,8 +86,8 @@ async def _thread_counts(
     }
 
 
-async def _choose_addresses(group: AgentGroup) -> dict[AgentConnection, Address]:
-    """Each host's, and `group.meeting`."""
+async def _choose_addresses(group: AgentGroup) -> tuple[dict[AgentConnection, Address], tuple[str, int]]:
+    """Each host's, and the address and port of the job's store."""
     first = group.agents[0]
     if len(group.agents) == 1 and group.setup.interface is None:
         addresses = {first: Address(await first.call("loopback"), "127.0.0.1")}
@@ -99,8 +100,8 @@ async def _choose_addresses(group: AgentGroup) -> dict[AgentConnection, Address]
             problem = await explain_blocked_pairs(group, blocked)
             raise PacelineError(f"{problem.what}. {problem.fix}")
         addresses = {agent: Address(endpoint.interface, endpoint.address) for agent, endpoint in endpoints.items()}
-    group.meeting = addresses[first].address, await first.call("claim_port", address=addresses[first].address)
-    return addresses
+    address = addresses[first].address
+    return addresses, (address, await first.call("claim_port", address=address))
 
 
 def _network_variables(own: Address | None, meeting: tuple[str, int] | None) -> dict[str, str]:

@@ -210,7 +210,7 @@ class _Stores:
             elif options.get("is_master") and options["host_name"] == os.environ.get("MASTER_ADDR"):
                 # The port is taken if this process has a store there already, which torch then shares.
                 with suppress(OSError):
-                    options["master_listen_fd"] = _listen(options["host_name"], options["port"]).detach()
+                    options["master_listen_fd"] = _load_gate().listen(options["host_name"], options["port"]).detach()
             return store_class(**options)
 
         def initialise_privately(store: Any, *arguments: Any, **options: Any) -> None:
@@ -227,10 +227,10 @@ class _Stores:
         if route is None or (is_master and route.listener is None):
             gate = _load_gate()
             try:
-                public = _listen(host, port) if is_master else None
+                public = gate.listen(host, port) if is_master else None
             except OSError:
                 return {}  # torch fails too, with the error that scripts expect.
-            route = gate.route_as_master(public) if public else gate.route_as_client(host, port)
+            route = gate.route_as_master(public, host) if public else gate.route_as_client(host, port)
             self._routes[os.getpid(), port] = route
         listener = {"master_listen_fd": os.dup(route.listener.fileno())} if is_master else {}
         return {"host_name": route.host, "port": route.port, **listener}
@@ -242,18 +242,6 @@ def _load_gate() -> Any:
     gate = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(gate)
     return gate
-
-
-def _listen(host: str, port: int) -> Any:
-    """On the interface that the launcher chose or, as torch would, on all."""
-    import socket
-
-    if host == os.environ.get("MASTER_ADDR"):
-        with suppress(OSError):  # The address may be one that a router translates.
-            return socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    has_ipv6 = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
-    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_ipv6)
 
 
 class _OperationCounter:

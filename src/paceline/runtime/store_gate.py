@@ -52,13 +52,23 @@ class Route(NamedTuple):
     """In the master's process, the socket on which the store must listen. It has the same port."""
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """On the interface that the launcher chose or, as torch would, on all."""
+    if host == os.environ.get("MASTER_ADDR"):
+        with suppress(OSError):  # The address may be one that a router translates.
+            return socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    has_ipv6 = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=has_ipv6)
+
+
 def route_as_client(host: str, port: int) -> Route:
     with socket.create_server((_LOCAL, 0)) as local:
         return Route(_LOCAL, local.getsockname()[1], _start_forwarder({"local": local}, host, port))
 
 
-def route_as_master(public: socket.socket) -> Route:
-    """`public` listens where the other processes expect the store."""
+def route_as_master(public: socket.socket, host: str) -> Route:
+    """`public` comes from `listen(host, ...)`, for where the other processes expect the store."""
     # Binding this port on every address keeps all other users from sending from it.
     with public, socket.socket() as source:
         source.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -67,9 +77,9 @@ def route_as_master(public: socket.socket) -> Route:
         with local:
             _admit_only(listener, source.getsockname()[1])
             listener.listen(socket.SOMAXCONN)
-            port = local.getsockname()[1]
-            forwarder = _start_forwarder({"local": local, "public": public, "source": source}, _STORE, port)
-    return Route(_LOCAL, port, forwarder, listener)
+            sockets = {"local": local, "public": public, "source": source}
+            forwarder = _start_forwarder(sockets, host, public.getsockname()[1])
+            return Route(_LOCAL, local.getsockname()[1], forwarder, listener)
 
 
 def _listen_on_both() -> tuple[socket.socket, socket.socket]:
@@ -109,32 +119,49 @@ def _start_forwarder(sockets: dict[str, socket.socket], host: str, port: int) ->
 
 class Forwarder:
     def __init__(self, parent: int, host: str, port: int, descriptors: dict[str, int]) -> None:
-        self._parent, self._destination = parent, (host, port)
+        self._parent, self._public_address = parent, (host, port)
         self._sockets = {name: socket.socket(fileno=descriptor) for name, descriptor in descriptors.items()}
+        self._store_address = _STORE, self._sockets["local"].getsockname()[1]
         self._secret = os.fsencode(os.environ[SECRET_VARIABLE])
         self._sources = itertools.count()
         self._warnings = 0
         self._open: set[asyncio.Future[None]] = set()
+        self._parents_connections = 0
+        self._public: asyncio.Future[asyncio.Server] | None = None
 
     async def run(self) -> None:
         """Return when the parent has ended, and what it sent last has been passed on."""
-        handlers = {"local": self._serve_parent, "public": self._serve_network}
-        servers = [
-            await asyncio.start_server(_closing(handler), sock=self._sockets[name], backlog=socket.SOMAXCONN)
-            for name, handler in handlers.items()
-            if name in self._sockets
-        ]
+        local = await _serve(self._serve_parent, self._sockets["local"])
         input_closed = asyncio.get_running_loop().run_in_executor(None, os.read, 0, 1)
         while os.getppid() == self._parent and not input_closed.done():  # A fork of the parent may hold the input open.
             await asyncio.wait([input_closed], timeout=0.5)
-        for server in servers:
-            server.close()
+        local.close()
+        await self._close_public_port()
         if self._open:
             await asyncio.wait(self._open, timeout=_LAST_BYTES_SECONDS)
 
     async def _serve_parent(self, near: Streams) -> None:
-        if _is_from(self._parent, near[1]):
-            await self._join(near, await (self._reach_store() if "public" in self._sockets else self._reach_master()))
+        if not _is_from(self._parent, near[1]):
+            return
+        if "source" not in self._sockets:
+            await self._join(near, await self._reach_master())
+            return
+        # A store is its own client for as long as it exists. Afterwards another process may want its port.
+        self._parents_connections += 1
+        try:
+            if self._public is None:
+                public = self._sockets.pop("public", None) or listen(*self._public_address)
+                self._public = asyncio.ensure_future(_serve(self._serve_network, public))
+            await self._join(near, await self._reach_store())
+        finally:
+            self._parents_connections -= 1
+            if not self._parents_connections:
+                await self._close_public_port()
+
+    async def _close_public_port(self) -> None:
+        public, self._public = self._public, None
+        if public:
+            (await public).close()
 
     async def _serve_network(self, near: Streams) -> None:
         if await asyncio.wait_for(self._shake_hands(near, b"master", b"client"), _HANDSHAKE_SECONDS):
@@ -150,18 +177,18 @@ class Forwarder:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         connection.bind((str(_FIRST_SOURCE + next(self._sources)), self._sockets["source"].getsockname()[1]))
         connection.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(connection, self._destination)
+        await asyncio.get_running_loop().sock_connect(connection, self._store_address)
         return await asyncio.open_connection(sock=connection)
 
     async def _reach_master(self) -> Streams:
         """The master may start at any time. The parent's own timeout limits the wait."""
         while True:
             with suppress(OSError, EOFError):
-                far = await asyncio.open_connection(*self._destination)
+                far = await asyncio.open_connection(*self._public_address)
                 if await self._shake_hands(far, b"client", b"master"):
                     return far
                 far[1].close()
-                where = ":".join(map(str, self._destination))
+                where = ":".join(map(str, self._public_address))
                 self._warn(f"the store at {where} is not this job's, or has another value of {SECRET_VARIABLE}.")
                 await asyncio.sleep(1)
             await asyncio.sleep(0.05)
@@ -187,13 +214,13 @@ class Forwarder:
             print(f"paceline: warning: {text}", file=sys.stderr, flush=True)
 
 
-def _closing(handler: Callable[[Streams], Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+async def _serve(handler: Callable[[Streams], Awaitable[None]], listener: socket.socket) -> asyncio.Server:
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, EOFError, asyncio.TimeoutError):
             await handler((reader, writer))
         writer.close()
 
-    return serve
+    return await asyncio.start_server(serve, sock=listener, backlog=socket.SOMAXCONN)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

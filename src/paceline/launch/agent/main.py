@@ -64,7 +64,6 @@ class Agent:
             "listen": prober.listen,
             "reach": network.reach,
             "describe_network": network.describe_network,
-            "answers": network.answers,
             "round_trip": network.round_trip,
             "download_rate": network.download_rate,
             "stop_listening": prober.stop_listening,

@@ -74,8 +74,9 @@ class Prober:
         # Torch's store takes a port of the first range. Gloo, NCCL and the servers let the kernel choose.
         endpoints = []
         for name in names:
+            store_port = _claim_port(addresses[name], self._listeners)
             ports = [
-                PortRange(_PORTS[0], _PORTS[-1], self._listen(addresses[name], self.claim_port(addresses[name]))),
+                PortRange(_PORTS[0], _PORTS[-1], self._listen(addresses[name], store_port)),
                 PortRange(*_ephemeral_ports(), self._listen(addresses[name], 0)),
             ]
             endpoints.append(Endpoint(name, addresses[name], ports, self._token))
@@ -88,14 +89,7 @@ class Prober:
 
     def claim_port(self, address: str) -> int:
         """A free port, which no other job on this host is given for as long as this agent lives."""
-        for port in random.sample(_PORTS, 1000):
-            with suppress(OSError), socket.socket() as trial:
-                trial.bind((address, port))
-                if sys.platform == "linux":
-                    self._claims.append(socket.socket(socket.AF_UNIX))
-                    self._claims[-1].bind(f"\0paceline-port-{port}")
-                return port
-        raise protocol.AgentError(f"no port from {_PORTS.start} to {_PORTS.stop} is free on {address}", "Free one.", 1)
+        return _claim_port(address, self._claims)
 
     def _listen(self, address: str, port: int) -> int:
         listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
@@ -118,6 +112,18 @@ class Prober:
             zeros = bytes(1 << 20) if request == _STREAM else b""
             while zeros:
                 connection.sendall(zeros)
+
+
+def _claim_port(address: str, claims: list[socket.socket]) -> int:
+    """The claim lasts until the socket that is added to `claims` is closed."""
+    for port in random.sample(_PORTS, 1000):
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind((address, port))
+            if sys.platform == "linux":
+                claims.append(socket.socket(socket.AF_UNIX))
+                claims[-1].bind(f"\0paceline-port-{port}")
+            return port
+    raise protocol.AgentError(f"no port from {_PORTS.start} to {_PORTS.stop} is free on {address}", "Free one.", 1)
 
 
 def reach(endpoints: list[list[Any]]) -> list[protocol.Message]:
