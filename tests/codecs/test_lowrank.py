@@ -115,5 +115,8 @@ def test_hosts_whose_bases_differ_all_start_again_from_the_same():
         maxima = torch.maximum(*(host.summarise(noise()) for host in hosts))
         for host in hosts:
             host.coder.agree(maxima)
-        first, second, new = (host.coder.states()[0][0] for host in (*hosts, Host()))
-        assert torch.equal(first, second) and torch.equal(first, new) == differs
+        first, second = (host.coder.states()[0][0] for host in hosts)
+        assert torch.equal(first, second) and first.any() != differs
+    gradient = noise(ROWS, 1) @ noise(1, COLUMNS)
+    sent = [hosts[0].send(gradient).clone() for _ in range(20)]
+    assert not sent[0].any() and torch.cosine_similarity(sent[-1].flatten(), gradient.flatten(), dim=0) > 0.9

@@ -61,14 +61,19 @@ class LowRankCoder:
         self._scales = Scales([(long, short) for long, short, _, _ in sizes], device)
         self._factor_sides = _Sides(((left, long), (right, short)) for long, short, left, right in sizes)
         self._basis_sides = _Sides(((right, long), (left, short)) for long, short, left, right in sizes)
-        self._basis_sizes = torch.tensor(self._basis_sides.sizes, device=device).view(-1, 2).sum(1)
         self.blocks = math.ceil(sum(self._factor_sides.sizes) / BLOCK)
         """How many of a codec's blocks the factors fill."""
-        self._random = torch.cat([_random_basis(*shape).flatten() for shape in self._basis_sides.shapes]).to(device)
-        self._bases = self._random.clone()  # the same bits on every host
-        self._by_matrix = self._basis_sides.of(self._bases)
+        signs = torch.cat([_random_signs(*shape).flatten() for shape in self._basis_sides.shapes]).to(device)
+        self._signs = self._basis_sides.of(signs)
+        # The same bits on every host. It is padded to a square, whose rows and columns give the checksum.
+        side = math.isqrt(len(signs)) + 1
+        self._square = torch.zeros(side, side, dtype=torch.float32, device=device)
+        self._checksum_weights = torch.arange(2 * side, device=device) % _CHECKSUM_PRIME + 1
+        self._by_matrix = self._basis_sides.of(self._square.view(-1))
+        for basis, random in zip(chain(*self._by_matrix), chain(*self._signs), strict=True):
+            basis.copy_(random).mul_(random.shape[1] ** -0.5)  # nearly orthonormal
         # Torch loads CUDA's linear algebra at its first use, and fails if that is on two threads at once.
-        _orthonormalise(*torch.ones(3, 1, 1, dtype=torch.float64, device=device))
+        _orthonormalise(*torch.ones(2, 1, 1, dtype=torch.float64, device=device))
 
     def states(self) -> list[list[Tensor]]:
         """For each matrix, views of all that the next step needs besides the residual."""
@@ -83,16 +88,17 @@ class LowRankCoder:
 
     def summarise(self, measured: Tensor) -> Tensor:
         """The bytes whose maxima over the hosts `agree` takes: what `measure` gave, and a checksum of the bases."""
-        weights = torch.arange(len(self._bases), device=measured.device) % _CHECKSUM_PRIME + 1
-        checksum = (self._bases.view(torch.int32) * weights).sum().view(1).view(torch.uint8)
+        sums = torch.cat([self._square.view(torch.int32).sum(dim, dtype=torch.int32) for dim in (0, 1)])
+        checksum = (sums * self._checksum_weights).sum().view(1).view(torch.uint8)
         return torch.cat([measured, checksum, ~checksum])
 
     def agree(self, maxima: Tensor) -> Tensor:
         """Returns the step's scales. A matrix that no host has a gradient for gets zeros, and keeps its residual."""
         edges = [len(self._matrices), -2 * _CHECKSUM_BYTES, -_CHECKSUM_BYTES]
         self._used, exponents, greatest, inverted_least = maxima.tensor_split(edges)
-        # Processors of different kinds may, very rarely, round a basis differently. All of them then start again.
-        torch.where((greatest == ~inverted_least).all(), self._bases, self._random, out=self._bases)
+        # Processors of different kinds may, very rarely, round a basis differently. All of them then start again:
+        # this step's gradient stays in the residual, and the next bases are the random ones.
+        self._square.masked_fill_((greatest != ~inverted_least).any(), 0)
         self._scales.agree(exponents)
         scales = self._scales.agreed.clone()
         for (rows, _), is_used in zip(self._scales.by_matrix(scales), self._used, strict=True):
@@ -132,24 +138,20 @@ class LowRankCoder:
 
     def update_bases(self, sums: Tensor) -> None:
         """One round of power iteration. It is in float64 and then rounded, so that nearly always all hosts agree."""
-        bases = self._bases.double()
-        for (left, right), (u, v), (random_u, random_v) in zip(
-            self._factor_sides.of(sums.double().nan_to_num_(0, 0, 0)),
-            self._basis_sides.of(bases),
-            self._basis_sides.of(self._random),
-            strict=True,
+        has_sums = (self._used != 0) & sums.isfinite().all()
+        for factors, bases, (random_u, random_v), is_new in zip(
+            self._factor_sides.of(sums.nan_to_num(0, 0, 0)), self._by_matrix, self._signs, has_sums, strict=True
         ):
+            left, right, u, v = (side.double() for side in (*factors, *bases))
             right.addmm_(u @ left.T, v)
             # U has room for some earlier vectors too. V has room for only the largest part of the right factor.
-            _orthonormalise(torch.cat([left, u[: len(u) - len(left)]]), random_u, out=u)
-            _orthonormalise(right[: len(v)].clone(), random_v, out=v)
+            u = _orthonormalise(torch.cat([left, u[: len(u) - len(left)]]), random_u)
+            v = _orthonormalise(right[: len(v)].clone(), random_v)
             if len(right) > len(v):
-                _orthonormalise(v @ right.T @ right, random_v, out=v)
-        # By way of integers, which have only one zero.
-        rounded = bases.div_(_BASIS_STEP).round_().int().float().mul_(_BASIS_STEP)
-        has_sums = (self._used != 0) & sums.isfinite().all()
-        is_new = has_sums.repeat_interleave(self._basis_sizes, output_size=len(rounded))
-        torch.where(is_new, rounded, self._bases, out=self._bases)
+                v = _orthonormalise(v @ right.T @ right, random_v)
+            for basis, new in zip(bases, (u, v), strict=True):
+                # Adding zero leaves only one kind of zero.
+                torch.where(is_new, new.div_(_BASIS_STEP).round_().float().mul_(_BASIS_STEP).add_(0), basis, out=basis)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         return [matrix.view(flat) for matrix in self._matrices]
@@ -160,12 +162,14 @@ class LowRankCoder:
             yield torch.cat([left, u]), torch.cat([v, right])
 
 
-def _orthonormalise(side: Tensor, random: Tensor, out: Tensor) -> None:
+def _orthonormalise(side: Tensor, signs: Tensor) -> Tensor:
     """In order, so that the first row keeps the largest share of the gradient. Cholesky is far cheaper than QR."""
-    side.div_(torch.linalg.vector_norm(side, dim=1, keepdim=True).clamp_(min=1e-300)).add_(random, alpha=_RANDOM_SHARE)
+    side.div_(torch.linalg.vector_norm(side, dim=1, keepdim=True).clamp_(min=1e-300))
+    side.add_(signs, alpha=_RANDOM_SHARE / math.sqrt(side.shape[1]))
     gram = side @ side.T
     gram.diagonal().add_(1e-4 * _RANDOM_SHARE**2)
-    out.copy_(torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, side, upper=False))
+    torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, side, upper=False, out=side)
+    return side
 
 
 def _to_fixed_point(operand: Tensor) -> Tensor:
@@ -183,8 +187,7 @@ def _power_of_two(exponents: Tensor) -> Tensor:
     return (exponents.clamp(-63, 63) + EXPONENT_BIAS << MANTISSA_BITS).view(torch.float32)
 
 
-def _random_basis(rank: int, length: int) -> Tensor:
-    """Nearly orthonormal. Of signs, because torch's normal numbers depend on the processor."""
+def _random_signs(rank: int, length: int) -> Tensor:
+    """Torch's normal numbers would depend on the processor."""
     generator = torch.Generator().manual_seed(length)
-    signs = torch.randint(2, (rank, length), generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-    return signs / math.sqrt(length)
+    return torch.randint(2, (rank, length), generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
