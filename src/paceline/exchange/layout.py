@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from paceline import _torch
-from paceline.codecs import BLOCK, LOW_RANK
+from paceline.codecs import BLOCK
 from paceline.exchange.base import Context, Exchange
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.tied import TiedEmbeddings
@@ -138,10 +138,8 @@ class Layout:
 
     def _pack(self, context: Context, exchange_of: Mapping[int, Exchange[Any]]) -> list[buckets.BucketSpec]:
         compression, specs = self.compression, []
-        # Servers need small slices to fill both directions, but never get low-rank factors.
-        goes_to_servers = context.comm.servers and compression.name != LOW_RANK
-        ratio = 1.0 if goes_to_servers else compression.ratio_of(compression.sent_by(compression.name))
-        main_bytes = context.topology.choose_slice_bytes(ratio=ratio)
+        ratio = compression.ratio_of(compression.sent_by(compression.name))
+        main_bytes = context.topology.choose_slice_bytes(compression=compression.name, ratio=ratio)
         # Vectors of many layers share a bucket, which is ready only when the first of those layers is.
         slice_bytes = dict.fromkeys(VECTOR_CODECS, main_bytes // 8) | {compression.name: main_bytes}
         for index in sorted(exchange_of, key=lambda index: (-self.priorities[index], index)):

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from paceline.codecs import LOW_RANK
+
 ALIGNMENT_BYTES = 64
 
 _SLICES_IN_A_MODEL = 16
@@ -40,12 +42,24 @@ class SliceSpec(NamedTuple):
     size_bytes: int
 
 
+def usable_servers(servers: int, compression: str) -> int:
+    """Servers cannot sum low-rank factors."""
+    return 0 if compression == LOW_RANK else servers
+
+
 def choose_slice_bytes(
-    hosts: int, model_bytes: int, *, servers: int = 0, on_gpu: bool = False, on_nccl: bool = False, ratio: float = 1.0
+    hosts: int,
+    model_bytes: int,
+    *,
+    compression: str = "none",
+    ratio: float = 1.0,
+    servers: int = 0,
+    on_gpu: bool = False,
+    on_nccl: bool = False,
 ) -> int:
     """An urgent slice waits for the one on the wire, but every slice costs processor time.
 
-    `ratio` is how many times smaller compression makes a slice.
+    `ratio` is how many times smaller `compression` makes a slice.
     """
     share_bytes = _aligned(model_bytes // _SLICES_IN_A_MODEL, ALIGNMENT_BYTES)
     # A pair of hosts sends each byte only once.
@@ -58,7 +72,7 @@ def choose_slice_bytes(
         size_bytes = usual_bytes if on_gpu else 2**20
     else:
         size_bytes = min(usual_bytes, max(usual_bytes // 8, share_bytes))
-    return max(size_bytes, round(ratio * _LEAST_COMPRESSED_BYTES))
+    return max(size_bytes, round((1.0 if usable_servers(servers, compression) else ratio) * _LEAST_COMPRESSED_BYTES))
 
 
 def pack(forward_order: Iterable[GradientSpec]) -> list[BucketSpec]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paceline.codecs import LOSS_PERCENT, LOW_RANK, MILDEST_FIRST
-from paceline.plan.buckets import link_load
+from paceline.codecs import LOSS_PERCENT, MILDEST_FIRST
+from paceline.plan.buckets import link_load, usable_servers
 from paceline.plan.treatment import Treatment
 
 # The wire hides behind forward too, which takes half as long as backward. A tenth more is not worth a harsher codec.
@@ -22,8 +22,8 @@ class Links(NamedTuple):
     servers: int = 0
 
     def load(self, method: str = "none") -> float:
-        """The bytes that a link sends for each byte of a message. Servers cannot sum low-rank factors."""
-        return link_load(self.hosts, 0 if method == LOW_RANK else self.servers)
+        """The bytes that a link sends for each byte of a message."""
+        return link_load(self.hosts, usable_servers(self.servers, method))
 
     def sent_bytes(self, treatment: Treatment) -> float:
         """What a link sends to average a gradient."""

@@ -57,7 +57,9 @@ class Cluster(NamedTuple):
 
     def count_slices(self, workload: Workload, compression: str) -> float:
         ratio = workload.gradient_bytes / workload.compressed_bytes(compression)
-        slice_bytes = choose_slice_bytes(self.hosts, workload.gradient_bytes, servers=self.servers, ratio=ratio)
+        slice_bytes = choose_slice_bytes(
+            self.hosts, workload.gradient_bytes, compression=compression, ratio=ratio, servers=self.servers
+        )
         return max(workload.gradient_bytes / slice_bytes, 1)
 
 
