@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from operator import is_
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
@@ -144,7 +144,7 @@ def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
 
 
 def _values_of(mappings: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
-    return chain.from_iterable([mapping.values() for mapping in filter(None, mappings)])
+    return chain.from_iterable(map(methodcaller("values"), filter(None, mappings)))
 
 
 def sparse_gradient_error(name: str) -> InputError:
