@@ -99,7 +99,7 @@ def fault(code="pass", strike=None, flags=()):
 def restart(start):
     with user_of(3) as (user, cluster):
         (user.folder / "train.py").write_text(RESTARTED)
-        statuses = [finish(process, 600).returncode for process in start(user, cluster)]
+        statuses = [finish(process, 90).returncode for process in start(user, cluster)]
         if any(statuses):
             return f"failed with statuses {statuses}"
         killed = float((user.folder / "killed").read_text())

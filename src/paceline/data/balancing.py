@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,8 @@ from paceline.runtime import sitehook
 from paceline.runtime.collectives import SideGroup
 
 _STEPS_BETWEEN_REPORTS = 4
-_TIMED_STEPS = 7
+_RECENT_STEPS, _MOST_TIMED_STEPS = 7, 64
+_REAL_CHANGE = 1.25  # in the time of the recent steps, beyond which the earlier ones no longer count
 _MIN_GAIN = 1.03  # A new batch size can cost a recompilation, or cuDNN's search for kernels.
 _SMALLEST_PART = 10  # of an even share. Where a step's time is mostly fixed, a share would shrink without end.
 
@@ -144,7 +145,8 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, cuda_for(device) is not None
-        self._steps: deque[tuple[int, float, list[tuple[DeviceEvent, DeviceEvent]]]] = deque(maxlen=_TIMED_STEPS)
+        self._steps: deque[tuple[int, float, list[tuple[DeviceEvent, DeviceEvent]]]] = deque()
+        self._times: deque[float] = deque(maxlen=_MOST_TIMED_STEPS)  # for one example
         self._seconds, self._backwards = 0.0, list[tuple[DeviceEvent, DeviceEvent]]()
         self._since, self._collectives = _busy_clock(), -1
 
@@ -171,13 +173,18 @@ class Stopwatch:
         self._since, self._collectives = _busy_clock(), _torch.count_collectives()
 
     def seconds_per_example(self) -> float:
-        """The median of the last steps, or 0 if none has been timed."""
-        times = [
-            (sum(end.seconds_since(began) for began, end in backwards) if self._on_gpu else seconds) / examples
-            for examples, seconds, backwards in self._steps
-            if backwards[-1][1].has_passed()
-        ]
-        return max(median(times), 0.0) if times else 0.0
+        """The mean of the middle half of the steps since the speed last changed, or 0 if none has been timed."""
+        while self._steps and self._steps[0][2][-1][1].has_passed():
+            examples, seconds, backwards = self._steps.popleft()
+            seconds = sum(end.seconds_since(began) for began, end in backwards) if self._on_gpu else seconds
+            self._times.append(max(seconds, 0.0) / examples)
+        if not (recent := list(self._times)[-_RECENT_STEPS:]):
+            return 0.0
+        lower, higher = sorted([median(recent), median(self._times)])
+        if higher > _REAL_CHANGE * lower:
+            self._times = deque(recent, _MOST_TIMED_STEPS)
+        quarter = (len(self._times) + 1) // 4
+        return fmean(sorted(self._times)[quarter : len(self._times) - quarter])
 
 
 def _busy_clock() -> float:

@@ -21,7 +21,12 @@ from paceline._torch import patches
 from paceline.errors import InputError
 from paceline.runtime import sitehook
 from paceline.runtime.ranks import RankInfo, current_rank_info, stated_local_rank
-from paceline.runtime.rendezvous import choose_gloo_interface, rendezvous_variables
+from paceline.runtime.rendezvous import (
+    agree_on_attempt,
+    choose_gloo_interface,
+    rendezvous_variables,
+    store_outlives_workers,
+)
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"  # On the PCI bus.
 
@@ -180,9 +185,7 @@ def _find_peers_on_host(own: _Peer, rank: int, world_size: int) -> dict[int, _Pe
     """
     if world_size == 1:
         return {rank: own}
-    # torchrun's store outlives its workers, and their groups.
-    prefix = f"paceline/init/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_join_numbers)}"
-    store = dist.PrefixStore(prefix, _torch.default_store())
+    store = dist.PrefixStore(f"paceline/init/{next(_join_numbers)}", _torch.default_store())
     store.set(f"peer/{rank}", json.dumps(own))
     if not own.depends_on_others:
         return {rank: own}
@@ -192,6 +195,9 @@ def _find_peers_on_host(own: _Peer, rank: int, world_size: int) -> dict[int, _Pe
     store.set(f"read/{rank}", "")
     if rank == 0:  # The store may end with this process.
         store.wait([f"read/{other}" for other, peer in enumerate(peers) if peer.depends_on_others])
+        for other in range(world_size) if store_outlives_workers() else ():
+            store.delete_key(f"peer/{other}")
+            store.delete_key(f"read/{other}")
     return {other: peer for other, peer in enumerate(peers) if peer.host == own.host}
 
 
@@ -216,8 +222,8 @@ def _start_default_group(rank_info: RankInfo, device: torch.device) -> None:
         timeout = _collective_timeout()
         store, *_ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout))
         store.set_timeout(timeout or dist.default_pg_timeout)
-        # torchrun's store outlives its workers, and their groups.
-        store = dist.PrefixStore(f"default_pg/{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
+        attempt = agree_on_attempt(store, rank, world_size) if store_outlives_workers() else ""
+        store = dist.PrefixStore(f"default_pg/{attempt}", store)
         choose_gloo_interface(store, rank, world_size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
 

@@ -6,13 +6,14 @@ import re
 import secrets
 import socket
 import sys
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from paceline.errors import InputError
+from paceline.errors import InputError, PacelineError
 from paceline.runtime import interfaces
 from paceline.runtime.ranks import RankInfo, is_srun_task
 
@@ -37,6 +38,32 @@ def rendezvous_variables(rank_info: RankInfo) -> dict[str, str]:
         if own_address and (interface := interfaces.having(own_address)):
             found["GLOO_SOCKET_IFNAME"] = interface
     return {name: value for name, value in found.items() if not os.getenv(name)}
+
+
+def store_outlives_workers() -> bool:
+    """As torchrun's does. It then still has the keys of the workers before a restart."""
+    return os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def agree_on_attempt(store: Any, rank: int, world_size: int) -> str:
+    """A name that all ranks share, and that no earlier workers had. Every rank calls it.
+
+    torchrun's count of restarts differs between hosts, since only a host whose own worker failed counts one.
+    """
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"paceline/asker/{rank}", own)
+        attempt: str = store.get(f"paceline/attempt/{own}").decode()
+        store.add(f"paceline/told/{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"paceline/told/{own}", 0) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise PacelineError("not every rank has joined the job in time. Check that all of them have started.")
+        askers = store.multi_get([f"paceline/asker/{other}" for other in range(1, world_size)])  # Some may be earlier.
+        store.multi_set([f"paceline/attempt/{asker.decode()}" for asker in askers], [own] * len(askers))
+        time.sleep(0.02)
+    return own
 
 
 def choose_gloo_interface(store: Any, rank: int, world_size: int) -> None:

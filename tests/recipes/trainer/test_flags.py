@@ -129,6 +129,7 @@ def test_the_tables_here_have_every_flag_of_train_imagenet():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_flags_change_the_weights(classify):
     trained = {}
 
