@@ -74,6 +74,7 @@ def train(entrant, seed, windows, args):
     torch.manual_seed(seed)
     rank, workers, model = dist.get_rank(), dist.get_world_size(), make_model(pretrained=args.pretrained)
     steps, batch, rate, held_out = (24, 2, 5e-5, 32) if args.pretrained else (400, 8, 2e-3, HELD_OUT_WINDOWS)
+    steps = args.steps or steps
     optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     wrapped = distribute(entrant, model)
@@ -147,6 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("--report", action="store_true", help="only print the results")
     parser.add_argument("--chart", type=Path, help="with --report, also draw them in this file")
     parser.add_argument("--pretrained", action="store_true", help="fine-tune distilgpt2 for a few steps")
+    parser.add_argument("--steps", type=int, help="in place of 400, or of 24 with --pretrained")
     parser.add_argument("--entrants", nargs="+", default=ENTRANTS, help="lowrank:RATIO and powersgd:RANK take a number")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--text", type=Path, default=Path("/usr/share/dictd/gcide.dict.dz"))
