@@ -238,6 +238,7 @@ def test_limits_hold_bad_arguments_are_named_and_a_backward_after_the_loop_is_no
 def unusual_loops():
     job, model = paceline.init(), nn.Linear(1, 1, bias=False)
     weight = [1.5, 0.5][job.rank]
+    at_speeds(lambda rank, report: 1)
 
     def new_sampler():
         return BalancedSampler(240, BATCH, model, max_batch_size=6 if job.rank else None)
@@ -268,6 +269,20 @@ def unusual_loops():
     (sampler := new_sampler()).load_state_dict(state)
     next(iter(sampler))
     assert [sampler.state_dict(), len(list(sampler)), len(list(sampler))] == [state, 4, 10], "a look at one batch"
+
+    for indices in itertools.islice(sampler := new_sampler(), 3):
+        next(iter(sampler))
+        assert gradient(len(indices)) == pytest.approx(weight), "a look at one batch within a step"
+    assert sampler.state_dict()["examples"] == 3 * BATCH
+
+    (sampler := new_sampler()).load_state_dict(state | {"examples": 240})
+    loader = indices_loader(sampler, 1)
+    assert [len(list(loader)) for _ in range(2)] == [0, 10], "a resume at the end of an epoch"
+
+    at_speeds(lambda rank, report: 3 if rank == report % 2 else 1)
+    for loop, backwards in (lambda batches: itertools.islice(batches, 3, None), 1), (ahead, 2):
+        for indices in loop(BalancedSampler(EXAMPLES, BATCH, model, drop_last=True)):
+            assert [gradient(len(indices)) for _ in range(backwards)] == pytest.approx([len(indices) / 12] * backwards)
 
     for rows in 1, 100:
         with pytest.raises(InputError, match="cannot tell which batch"):

@@ -119,6 +119,12 @@ class BalancedSampler(Sampler[list[int]]):
         self._pass = DataPass(self.epoch, first, self._balancer, self._device)
         return self._pass
 
+    def _end_pass(self, ended: DataPass, outer: DataPass | None) -> None:
+        """A look at one batch in the middle of an epoch leaves that epoch's pass in charge."""
+        ended.is_open = False
+        if self._pass is ended and not ended.was_used and outer and outer.is_open and outer.epoch == ended.epoch:
+            self._pass, DataPass.latest = outer, weakref.ref(outer)
+
 
 class _Iterator(Iterator[list[int]]):
     """Not a generator, since a DataLoader shows that it hands out a batch by asking for another, even past the end.
@@ -135,9 +141,9 @@ class _Iterator(Iterator[list[int]]):
         sampler = self._sampler
         if self._pass is None:
             _refuse_second_sharding()
-            self._pass = sampler._begin_pass(self._position)
+            outer, self._pass = sampler._pass, sampler._begin_pass(self._position)
             self._pass.is_open = True
-            weakref.finalize(self, setattr, self._pass, "is_open", False).atexit = False
+            weakref.finalize(self, sampler._end_pass, self._pass, outer).atexit = False
             shuffler = np.random.default_rng([sampler.seed, self._pass.epoch])
             self._order = (shuffler.permutation if sampler.shuffle else np.arange)(sampler.num_examples)
         data_pass = self._pass

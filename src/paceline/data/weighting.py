@@ -40,7 +40,7 @@ class DataPass:
         """Of the last forward, if there has been one since the last backward."""
         self._first, self.balancer, self._device = first, balancer, device
         self._handed_out, self._current, self._rows_done = 0, -1, 0
-        self._fetches_ahead = self._is_new_step = False
+        self._fetches_ahead = self._splits_batches = self._is_new_step = False
         self._turns_with_another = 0
         self._timed: list[Batch] = []
         self._idle_bytes = 0
@@ -53,7 +53,7 @@ class DataPass:
     @property
     def was_used(self) -> bool:
         """Whether this was more than a look at the first batches."""
-        return self._current >= 0 or self._handed_out > len(self.drawn)
+        return self._current >= 0 or self._handed_out > len(self.drawn) or (self.is_all_drawn and not self.drawn)
 
     def hand_out(self) -> None:
         other = DataPass.latest()
@@ -104,10 +104,13 @@ class DataPass:
         if rows_left > 0 and not self._is_new_step and (rows or 0) <= rows_left:
             return self._current
         if rows_left <= 0 and rows is not None:
+            # A loop that has skipped batches, or takes two backwards for each, has some batch of just this size.
+            nearby = () if self._splits_batches else (*waiting, self._current)
+            if (number := next((n for n in nearby if n >= 0 and self.drawn[n].size == rows), None)) is not None:
+                return number
             if waiting and rows <= self.drawn[waiting[0]].size:
+                self._splits_batches = True
                 return waiting[0]
-            if self._current >= 0 and rows == self.drawn[self._current].size:
-                return self._current
         if rows is None and self._current >= 0 and not self._is_new_step:
             return self._current
         if not waiting:

@@ -67,15 +67,8 @@ class HostPool:
                     self._said.clear()
                     yield group
                     return
-            room = f"the remaining hosts have room for {format_count(placement.worker_count, 'worker')}"
-            notify(f"waiting up to {spec.outage_seconds:g} s for {format_list(list(unusable))}, since {room}")
-            try:
-                async with asyncio.timeout_at(deadline):
-                    await self._await_hosts(usable, lambda found: found.worker_count >= spec.min_workers, notify)
-            except TimeoutError:
-                fix = "Repair the lost hosts or lower it, and resume the run."
-                error = PacelineError(f"cannot restart: {room}, and --min-workers is {spec.min_workers}. {fix}")
-                raise MayRestart(error) from None
+                await group.keep_only(list(usable))
+                await self._await_enough(group, list(unusable), deadline, notify)
 
     async def await_missing_hosts(self, running: AgentGroup, notify: Callable[[str], None]) -> list[Host]:
         """Return hosts that would give the job more of what it began with. If it lacks nothing, never return."""
@@ -85,10 +78,7 @@ class HostPool:
 
         if size(self.placement) >= size(self._first) or self._spec.min_workers == self._spec.workers:
             await asyncio.Event().wait()
-        present = set(self.placement.hosts)
-        return await self._await_hosts(
-            present, lambda new: size(new) > size(self.placement), notify, running.agents[:1]
-        )
+        return await self._await_hosts(running, lambda new: size(new) > size(self.placement), notify)
 
     async def take_inventory(self, group: AgentGroup) -> None:
         """Note what the hosts have, so that one that joins later can be compared with them."""
@@ -102,14 +92,25 @@ class HostPool:
 
         await group.each(take)
 
+    async def _await_enough(
+        self, present: AgentGroup, missing: list[Host], deadline: float, notify: Callable[[str], None]
+    ) -> None:
+        spec, hosts = self._spec, [agent.host for agent in present.agents]
+        room = f"the remaining hosts have room for {format_count(self._place(hosts).worker_count, 'worker')}"
+        notify(f"waiting up to {spec.outage_seconds:g} s for {format_list(missing)}, since {room}")
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._await_hosts(present, lambda found: found.worker_count >= spec.min_workers, notify)
+        except TimeoutError:
+            fix = "Repair the lost hosts or lower it, and resume the run."
+            error = PacelineError(f"cannot restart: {room}, and --min-workers is {spec.min_workers}. {fix}")
+            raise MayRestart(error) from None
+
     async def _await_hosts(
-        self,
-        present: Collection[Host],
-        is_enough: Callable[[Placement], bool],
-        notify: Callable[[str], None],
-        witnesses: Sequence[AgentConnection] = (),
+        self, connected: AgentGroup, is_enough: Callable[[Placement], bool], notify: Callable[[str], None]
     ) -> list[Host]:
         """Return the other hosts that are ready, once they are enough."""
+        present, witnesses = [agent.host for agent in connected.agents], connected.agents[:1]
         ready: list[Host] = []
         tries: dict[Host, asyncio.Task[None]] = {}
 
