@@ -1,5 +1,6 @@
 """Starting a job's workers and servers on hosts that are prepared, with the variables by which they meet."""
 
+import asyncio
 import os
 import secrets
 import socket
@@ -56,7 +57,11 @@ async def start_workers(group: AgentGroup, spec: JobSpec, placement: Placement, 
             await agent.call("start", command=spec.command, places=workers, variables=variables | spec.worker_variables)
 
     supervisor.announce(placement)
-    await group.all(start)
+    try:
+        await group.all(start)
+    except asyncio.CancelledError:  # Some workers may be running already.
+        await supervisor.wind_down(spec.stop_seconds)
+        raise
     job.record("started")
     return supervisor
 

@@ -78,10 +78,10 @@ class Supervisor:
             failure = await self.watch()
             succeeded, failed_worker = failure is None, failure and failure.failed_worker
             if was_stopped := bool(self.preemption) or self.is_paused:
-                await self._wind_down(self._stall_seconds if self.is_paused else self._spec.stop_seconds)
+                await self.wind_down(self._stall_seconds if self.is_paused else self._spec.stop_seconds)
         except asyncio.CancelledError:
             was_stopped = True
-            await self._wind_down(self._spec.stop_seconds)
+            await self.wind_down(self._spec.stop_seconds)
             self._warn_if_no_ddp_was_built()
             raise
         finally:
@@ -154,7 +154,7 @@ class Supervisor:
                 if failure := await self._check_for_stall():
                     return failure
 
-    async def _wind_down(self, stop_seconds: float) -> None:
+    async def wind_down(self, stop_seconds: float) -> None:
         """Send the workers SIGTERM and give them time to save."""
         deadline, has_notified = protocol.StopDeadline(stop_seconds, self._stall_seconds), self.is_paused
 
