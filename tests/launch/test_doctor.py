@@ -8,7 +8,8 @@ from paceline.cli.doctor import DoctorFlags
 from paceline.errors import InputError
 from paceline.launch import checks
 from paceline.launch.agent import environment
-from paceline.launch.doctor import HostStatus, advise_balance, plan_downloads
+from paceline.launch.doctor import advise_balance, plan_downloads
+from paceline.launch.doctor.findings import HostStatus
 from paceline.launch.hosts import Host
 from paceline.launch.model_shapes import read_model
 from paceline.plan.cost import Workload

@@ -10,7 +10,9 @@ from typer import Exit
 
 from paceline.errors import InputError
 from paceline.flags import command, option
-from paceline.launch.doctor import diagnose, findings_as_json, show_findings
+from paceline.launch.doctor import diagnose
+from paceline.launch.doctor.display import show_findings
+from paceline.launch.doctor.findings import findings_as_json
 from paceline.launch.launcher import LocalLauncher
 from paceline.launch.model_shapes import read_model
 from paceline.launch.platforms.ssh import SshLauncher

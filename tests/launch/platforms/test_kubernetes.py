@@ -161,7 +161,7 @@ def test_files_outside_the_volumes_are_copied_to_the_jobs_folder(user, kubernete
     flags = """-n 2 --volume data:/data --volume inputs:/inputs:ro --fs-group 1000 --node-selector pool=test
         --label example.com/queue=vision --active-deadline 600 --image paceline:busy"""
     # A pull that may yet succeed is waited for.
-    user.shorten("platforms.kubernetes.pods", "PERMANENT_ERROR_SECONDS", 0)
+    user.shorten("platforms.kubernetes.pod_watcher", "PERMANENT_ERROR_SECONDS", 0)
     prefix = f"{user.folder}/epoch"
     result = user.run(*LAUNCH, *flags.split(), "python", "-c", WRITE_EVERYWHERE, prefix)
     assert result.returncode == 0, result.stderr
@@ -278,7 +278,7 @@ def test_an_evicted_pod_is_reported_and_all_workers_save_first(user, kubernetes)
 
 def test_a_broken_or_rotated_log_is_resumed_and_a_killed_launcher_leaves_nothing(user, kubernetes):
     count = "import itertools, time\nfor n in itertools.count(): print(n); time.sleep(0.02)"
-    user.shorten("platforms.kubernetes.pods", "_FAILURES_BEFORE_WARNING", 1)
+    user.shorten("platforms.kubernetes.pod_connection", "_FAILURES_BEFORE_WARNING", 1)
     launcher = user.start(*LAUNCH, "-n", 1, "python", "-c", count)
     lines = [read_until(launcher.stdout, "] 0")]
     (kubernetes.folder / "no-logs").touch()
@@ -340,7 +340,7 @@ def test_the_dry_run_creates_nothing_and_its_manifests_run_without_a_launcher(us
     ],
 )
 def test_a_pod_that_cannot_start_is_reported_with_the_reason(user, kubernetes, flags, status, expected):
-    user.shorten("platforms.kubernetes.pods", "PERMANENT_ERROR_SECONDS", 0)
+    user.shorten("platforms.kubernetes.pod_watcher", "PERMANENT_ERROR_SECONDS", 0)
     if "new:" in flags:
         os.chown(make_claim(kubernetes, "new"), 1, 1)
     result = user.run(*LAUNCH, "-n", 1, *flags.split())

@@ -17,7 +17,9 @@ from paceline.launch.agent.pod_output import PodLog
 from paceline.launch.hosts import Host
 from paceline.launch.platforms.kubernetes.kubectl import Kubectl
 from paceline.launch.platforms.kubernetes.manifests import amount, read_resources
-from paceline.launch.platforms.kubernetes.pods import PodConnection, PodState, PodWatcher
+from paceline.launch.platforms.kubernetes.pod_connection import PodConnection
+from paceline.launch.platforms.kubernetes.pod_state import PodState
+from paceline.launch.platforms.kubernetes.pod_watcher import PodWatcher
 from paceline.runtime.ranks import RankInfo
 
 

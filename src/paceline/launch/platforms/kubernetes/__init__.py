@@ -25,7 +25,8 @@ from paceline.launch.platforms.kubernetes.manifests import (
     amount,
     as_yaml,
 )
-from paceline.launch.platforms.kubernetes.pods import PodConnection, PodWatcher
+from paceline.launch.platforms.kubernetes.pod_connection import PodConnection
+from paceline.launch.platforms.kubernetes.pod_watcher import PodWatcher
 from paceline.launch.spec import JobSpec
 from paceline.launch.supervisor import SupervisedAgent, Supervisor
 from paceline.text import format_count

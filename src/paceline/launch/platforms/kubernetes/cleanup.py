@@ -18,7 +18,7 @@ from paceline.launch.agent import pod_output, protocol
 from paceline.launch.jobs import JobFolder
 from paceline.launch.platforms.kubernetes.kubectl import CALL_SECONDS, Kubectl, KubectlError
 from paceline.launch.platforms.kubernetes.manifests import Manifests, in_pod
-from paceline.launch.platforms.kubernetes.pods import PodConnection
+from paceline.launch.platforms.kubernetes.pod_connection import PodConnection
 from paceline.launch.transport import last_line
 from paceline.text import format_count
 
