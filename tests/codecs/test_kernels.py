@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,3 +151,10 @@ def test_a_gpu_matches_the_cpu_and_its_host_never_waits(codec):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(values.cpu(), decoded(codec, message.cpu())[0])
+
+
+def test_the_compiler_leaves_little_in_memory_and_still_works():
+    for codec in CODECS["int8"], CODECS["2bit"]:
+        check_against_reference(codec, select_kernels(codec.format, torch.device("cpu")), gaussian(2))
+        mappings = Path("/proc/self/smaps").read_text().split("libllvmlite")[1:]
+        assert 0 < sum(int(mapping.split("Rss:")[1].split()[0]) for mapping in mappings) < 10_000

@@ -22,7 +22,7 @@ class Host:
 
     def send(self, gradient):
         scales = self.coder.agree(self.summarise(gradient))
-        factors = self.coder.project(self.residual, scales)
+        factors = self.coder.project(self.values, scales)
         self.coder.subtract(factors, scales, self.residual)
         self.coder.expand(factors, scales, self.values)
         self.coder.update_bases(factors)
@@ -50,7 +50,7 @@ def test_a_gradient_of_low_rank_soon_arrives_whole():
 def test_small_rows_and_columns_are_sent_as_well_as_large_ones():
     sizes = torch.logspace(-6, 0, ROWS)[:, None] * torch.logspace(0, -3, COLUMNS)
     host, gradient = Host(), noise()
-    error = sum(host.send(gradient * sizes) for _ in range(100)) / sizes / 100 - gradient
+    error = sum(host.send(gradient * sizes) for _ in range(400)) / sizes / 400 - gradient
     assert max(error.square().mean(dim).max() for dim in (0, 1)) < 0.02
 
 

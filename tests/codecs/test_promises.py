@@ -30,8 +30,8 @@ def feed_back(codec, gradients):
 
 @pytest.mark.parametrize(
     ("name", "block_bytes", "squared_error"),
-    # No four levels that are unbiased do better on a Gaussian than 0.133.
-    [("bf16", 512, 3e-6), ("fp16", 512, 5e-8), ("int8", 258, 5e-5), ("int4", 130, 0.0115), ("2bit", 66, 0.135)],
+    # No four levels do better on a Gaussian than 0.118.
+    [("bf16", 512, 3e-6), ("fp16", 512, 5e-8), ("int8", 258, 5e-5), ("int4", 130, 0.0115), ("2bit", 66, 0.122)],
 )
 def test_size_and_error_on_gaussian_values(name, block_bytes, squared_error):
     values = gaussian(400)
@@ -39,7 +39,7 @@ def test_size_and_error_on_gaussian_values(name, block_bytes, squared_error):
     assert (round_trip(CODECS[name], values)[0] - values).square().mean() < squared_error
 
 
-@pytest.mark.parametrize(("name", "squared_error"), [("int4", 0.0115), ("2bit", 0.135)])
+@pytest.mark.parametrize(("name", "squared_error"), [("int4", 0.0115), ("2bit", 0.122)])
 def test_turning_makes_heavy_tails_no_harder(name, squared_error):
     values = gaussian(400) ** 3
     assert (round_trip(CODECS[name], values)[0] - values).square().sum() < squared_error * values.square().sum()
@@ -47,9 +47,18 @@ def test_turning_makes_heavy_tails_no_harder(name, squared_error):
 
 @every_codec
 @pytest.mark.parametrize("power", [1, 3])
-def test_a_decoded_gradient_is_as_large_as_the_true_one(codec, power):
-    values = gaussian(400) ** power
-    assert float(round_trip(codec, values)[0] @ values / (values @ values)) == pytest.approx(1, abs=0.01 * power)
+def test_what_arrives_has_the_mean_square_of_what_was_sent(codec, power):
+    """Otherwise Adam would take smaller or larger steps."""
+    residual = None
+    for step in range(20):
+        message, residual = merged(codec, [], values := gaussian(400, step) ** power, residual)
+    assert float(decoded(codec, message)[0].square().sum() / values.square().sum()) == pytest.approx(1, abs=0.04)
+
+
+@every_codec
+def test_most_of_a_gradient_arrives_at_once(codec):
+    values = gaussian(400)
+    assert 0.92 < round_trip(codec, values)[0] @ values / (values @ values) < 1.01
 
 
 @every_codec
@@ -76,12 +85,12 @@ def test_feedback_delivers_a_gradient_that_never_changes(codec, size):
     kept = unrotate(residual.view(-1, BLOCK)) if codec.rotates else residual.view(-1, BLOCK)
     length = gradient.view(-1, BLOCK).double().norm(dim=1)
     assert ((missing - kept).norm(dim=1) < 0.01 * length).all()
-    assert (missing.norm(dim=1) < 20 * length + 1e-34).all()
+    assert (codec.format.feedback * missing.norm(dim=1) < 25 * length + 1e-34).all()
 
 
-def test_two_bits_on_both_trips_drift_little_in_eight_steps():
+def test_two_bits_on_both_trips_drift_little_in_sixteen_steps():
     codec, residuals, exact, received = CODECS["2bit"], [None] * 4, 0, 0
-    for step in range(8):
+    for step in range(16):
         own, *others = (gaussian(50, seed=4 * step + worker) for worker in range(4))
         parts, residuals[1:] = zip(*map(merged, [codec] * 3, [[]] * 3, others, residuals[1:]), strict=True)
         message, residuals[0] = merged(codec, parts, own, residuals[0])
@@ -192,7 +201,7 @@ def test_the_formats_do_not_change():
         "fp16": "121922b5",
         "int8": "b529761f",
         "int4": "e7cbfa1e",
-        "2bit": "835c4260",
+        "2bit": "dcd86c99",
     }
 
 

@@ -37,7 +37,7 @@ class Codec:
         self._kernels: dict[torch.device, Kernels] = {}
 
     def encode(self, values: Tensor, residual: Tensor | None, residual_scale: Tensor, out: Tensor) -> None:
-        """Writes the message for `values + residual_scale * residual`, and leaves in `residual` what the message lacks.
+        """Writes a message, and leaves in `residual` what that lacks of `values + residual_scale * residual`.
 
         A block with an inf or NaN decodes to values that are not finite, and leaves a zero residual.
         """
@@ -96,11 +96,12 @@ class Reference:
         if own is not None:
             terms.append(rotate(own.view(-1, BLOCK)) if self.format.rotates else own.view(-1, BLOCK))
         if residual is not None:
-            terms.append(residual_scale * residual.view(-1, BLOCK))
+            terms.append(residual_scale * self.format.feedback * residual.view(-1, BLOCK))
         total = sum(terms[1:], terms[0]) if terms else residual_scale.new_zeros(len(records), BLOCK)
         records.copy_(self.format.quantise(total))
         if residual is not None:
-            error = total - self.format.dequantise(records)
+            kept = residual_scale * (1 - self.format.feedback) * residual.view(-1, BLOCK)
+            error = total - self.format.dequantise(records) + kept
             residual.copy_(error.where(error.isfinite().all(1, keepdim=True), 0).flatten())
 
     @torch.no_grad()

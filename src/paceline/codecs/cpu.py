@@ -7,7 +7,19 @@ from torch import Tensor
 
 from paceline.codecs import BLOCK
 from paceline.codecs.formats import SIGNS, SMALLEST_SCALE, Bf16, Cast, Int4, Int8, Scaled, TwoBit
-from paceline.codecs.vectors import BYTE, FLOAT, HALF, INT, LONG, SHORT, Address, Function, Processor, Vector
+from paceline.codecs.vectors import (
+    BYTE,
+    FLOAT,
+    HALF,
+    INT,
+    LONG,
+    SHORT,
+    Address,
+    Function,
+    Processor,
+    Vector,
+    release_compiler,
+)
 
 _VALUE_BYTES = 4 * BLOCK
 # Adding this rounds a small float to a whole number, which then stands in the sum's low bits.
@@ -20,6 +32,7 @@ class CpuKernels:
         self._merge = _write_merge(codec).compile(processor)
         self._decode = _write_decode(codec).compile(processor)
         self._block_bytes = codec.block_bytes
+        release_compiler()
 
     def merge(
         self, parts: Tensor, own: Tensor | None, residual: Tensor | None, residual_scale: Tensor, out: Tensor
@@ -54,7 +67,11 @@ def _write_merge(codec: Cast | Scaled) -> Function:
             record.store(_round_to_bf16(total) if isinstance(codec, Bf16) else total.convert("fptrunc", HALF))
         else:
             residual = _visit(residuals, block, _VALUE_BYTES)
-            residual.store(_quantise(codec, total + residual.load(FLOAT, BLOCK) * factor, record))
+            earlier = residual.load(FLOAT, BLOCK)
+            error = _quantise(codec, total + earlier * (factor * codec.feedback), record)
+            if codec.feedback < 1:
+                error += earlier * (factor * (1 - codec.feedback))
+            residual.store(error.where(_largest_size(error) < math.inf, 0.0))
         return factor
 
     kernel.fold(blocks, residual_scale.load(FLOAT, 1), merge_block)
@@ -129,7 +146,7 @@ def _choose_scale(codec: Scaled, values: Vector) -> tuple[Vector, Vector]:
 
 
 def _quantise(codec: Scaled, values: Vector, record: Address) -> Vector:
-    """Writes the record, and returns the error."""
+    """Writes the record, and returns the error, which is NaN for a block that is not finite."""
     scale, finite = _choose_scale(codec, values)
     scale = (scale * codec.gain).at_most(codec.largest_scale)
     scale = scale.where(scale >= SMALLEST_SCALE, 0.0).where(finite, math.nan)
@@ -144,7 +161,7 @@ def _quantise(codec: Scaled, values: Vector, record: Address) -> Vector:
         packed = low | high << shift
     record.store(packed.convert("trunc", BYTE))
     (record + (codec.block_bytes - 2)).store(scale_bits)
-    return (values - _levels(codec, rounded - _ROUNDER) * scale).where(finite, 0.0)
+    return values - _levels(codec, rounded - _ROUNDER) * scale
 
 
 def _dequantise(codec: Cast | Scaled, record: Address) -> Vector:

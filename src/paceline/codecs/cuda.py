@@ -26,6 +26,7 @@ class CudaKernels:
         self._signs = torch.tensor(formats.SIGNS, dtype=torch.float32, device=device)
         self.layout = {"NAME": codec.name, "BITS": 16, "TOP": 0, "SPACING": 0, "ROTATES": codec.rotates}
         self.scaling = {"PER_LARGEST": getattr(codec, "scale_per_largest", 0.0), "LARGEST_SCALE": 0.0, "GAIN": 1.0}
+        self.scaling["FEEDBACK"] = codec.feedback
         if isinstance(codec, formats.Scaled):
             self.layout.update(BITS=codec.bits, TOP=codec.top, SPACING=codec.spacing)
             self.scaling.update(LARGEST_SCALE=codec.largest_scale, GAIN=codec.gain)
@@ -66,6 +67,7 @@ def merge_kernel(
     PER_LARGEST: tl.constexpr,
     LARGEST_SCALE: tl.constexpr,
     GAIN: tl.constexpr,
+    FEEDBACK: tl.constexpr,
 ):
     rows, lanes = _rows_and_lanes()
     inside, places = rows < blocks, rows * _BLOCK + lanes
@@ -87,10 +89,13 @@ def merge_kernel(
     if BITS == 16:
         _write_cast(message, places, inside, total, NAME)
     else:
-        total += tl.load(residual + places, inside, other=0.0) * tl.load(residual_scale)
+        earlier, factor = tl.load(residual + places, inside, other=0.0), tl.load(residual_scale)
+        total += earlier * (factor * FEEDBACK)
         scale = _choose_scale(total, NAME, PER_LARGEST, LARGEST_SCALE, GAIN)
         error = _write_scaled(message, rows, inside, total, scale, BITS, TOP, SPACING, GAIN)
-        tl.store(residual + places, error, inside)
+        error += earlier * (factor * (1 - FEEDBACK))
+        is_finite = tl.max(_size_bits(error), 1, keep_dims=True) < _INF_BITS
+        tl.store(residual + places, tl.where(is_finite, error, 0.0), inside)
 
 
 @triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["message", "all_finite"])
@@ -204,7 +209,7 @@ def _write_scaled(
     SPACING: tl.constexpr,
     GAIN: tl.constexpr,
 ):
-    """Returns the error."""
+    """Returns the error, which is NaN for a block that is not finite."""
     WIDTH: tl.constexpr = _BLOCK * BITS // 8
     MIDDLE: tl.constexpr = TOP / SPACING
     finite = _size_bits(scale) < _INF_BITS
@@ -217,4 +222,4 @@ def _write_scaled(
     tl.store(records + tl.arange(0, WIDTH)[None, :], packed.to(tl.uint8), inside)
     scale_bits = (scale.to(tl.int32, bitcast=True) >> 16).to(tl.uint16)
     tl.store((records + WIDTH).to(tl.pointer_type(tl.uint16)), scale_bits, inside)
-    return tl.where(finite, values - (numbers * SPACING - TOP).to(tl.float32) * scale, 0.0)
+    return values - (numbers * SPACING - TOP).to(tl.float32) * scale

@@ -44,6 +44,8 @@ class Format(abc.ABC):
 
     name: str
     keeps_residual = True
+    feedback = 1.0
+    """The share of the residual that is added to the next values. The rest stays in it."""
     rotates = False
     """Whether records and residuals hold blocks as `rotate` leaves them."""
     fused = False
@@ -86,9 +88,9 @@ class Scaled(Format):
     top: int
     spacing: int
     gain = 1.0
-    """The levels are decoded this much larger than they were chosen, so that a decoded block is unbiased.
+    """The levels are decoded this much larger than they were chosen, since those with the least error shrink a block.
 
-    Otherwise error feedback delivers part of every gradient a step late, which slows training with momentum.
+    Error feedback delivers the missing part late, which slows training with momentum.
     """
 
     def __init__(self) -> None:
@@ -153,7 +155,8 @@ class TwoBit(Scaled):
     fused = rotates = True
     # Where the best four even levels for a Gaussian part the inner pair from the outer, in mean absolute values.
     outer_threshold = 1.25
-    gain = 1.135
+    # Adam divides by the gradient's size, which noise adds to. With these two, what arrives is as large as what left.
+    gain, feedback = 1.05, 0.25
 
     def choose_scale(self, sizes: Tensor) -> Tensor:
         # Least squares for the levels that a Gaussian would get. With a gain under 2, that shortens any block.

@@ -19,6 +19,8 @@ from paceline.codecs.scales import EXPONENT_BIAS, MANTISSA_BITS, Scales
 
 GAIN = 1.08
 """What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
+FEEDBACK = 0.5
+"""The share of the residual that is added to the next gradient. More would crowd the new gradient out of the bases."""
 
 _FACTOR_BITS = 8  # as in bf16, so that no setting of torch's matmul precision rounds a factor
 _BASIS_STEP = 2.0**-12
@@ -80,10 +82,13 @@ class LowRankCoder:
         return [[*bases, *scales] for bases, scales in zip(self._by_matrix, self._scales.states(), strict=True)]
 
     def measure(self, values: Tensor, residual: Tensor, residual_scale: Tensor, *, is_first: bool = False) -> Tensor:
-        """Moves `values` into the residual. Returns bytes: which matrices have a gradient, and any new scales."""
+        """Adds the gradients in `values` to the residual, and leaves in `values` what should be sent.
+
+        Returns bytes: which matrices have a gradient, and any new scales.
+        """
         norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in self._views(values)])
         torch.addcmul(values, residual, residual_scale, out=residual)
-        self._shrinkage = self._scales.observe(self._views(torch.square(residual, out=values)), residual_scale)
+        self._shrinkage = self._scales.observe(self._views(values.lerp_(residual, FEEDBACK)), residual_scale)
         return torch.cat([(norms != 0).view(torch.uint8), self._scales.propose(at_once=is_first)])
 
     def summarise(self, measured: Tensor) -> Tensor:
@@ -105,12 +110,12 @@ class LowRankCoder:
             rows.mul_(is_used)
         return scales
 
-    def project(self, residual: Tensor, scales: Tensor) -> Tensor:
+    def project(self, values: Tensor, scales: Tensor) -> Tensor:
         """This host's factors, padded to whole blocks."""
-        factors = residual.new_zeros(self.blocks * BLOCK)
+        factors = values.new_zeros(self.blocks * BLOCK)
         inverses = self._scales.by_matrix(self._scales.inverses(scales) * math.sqrt(GAIN))
         for matrix, (rows, columns), (u, v), (left, right) in zip(
-            self._views(residual), inverses, self._by_matrix, self._factor_sides.of(factors), strict=True
+            self._views(values), inverses, self._by_matrix, self._factor_sides.of(factors), strict=True
         ):
             torch.mm(v * columns, matrix.T, out=left).mul_(rows)
             torch.mm(u * rows, matrix, out=right).mul_(columns)

@@ -14,6 +14,7 @@ from paceline.codecs import STEPS_BETWEEN_SCALES
 
 EXPONENT_BIAS, MANTISSA_BITS = 127, 23  # of float32
 
+_CACHED_VALUES = 2**18
 _VARIANCE_DECAY = 0.9
 _MOST_OVER_SCALE = 2  # A row that has outgrown its scale by more is held back, since its errors would swamp the others.
 _MOST_GROWTH = 4  # in one step, beyond which a gradient counts as a spike
@@ -43,12 +44,15 @@ class Scales:
         pairs = zip(self.by_matrix(self._variances), self.by_matrix(self.agreed), strict=True)
         return [[*variances, *agreed, self._steps] for variances, agreed in pairs]
 
-    def observe(self, squares: Sequence[Tensor], residual_scale: Tensor) -> Tensor:
-        """Takes a step's squared matrices. Returns 1, or for a spike the factor that shrinks it to a usual size."""
-        latest = torch.empty_like(self._variances)
-        for matrix, (rows, columns) in zip(squares, self.by_matrix(latest), strict=True):
-            torch.mean(matrix, 1, out=rows)
-            torch.mv(matrix.T, _reciprocal(rows * len(rows)), out=columns)
+    def observe(self, matrices: Sequence[Tensor], residual_scale: Tensor) -> Tensor:
+        """Takes a step's matrices. Returns 1, or for a spike the factor that shrinks it to a usual size."""
+        latest = torch.zeros_like(self._variances)
+        for matrix, (rows, columns) in zip(matrices, self.by_matrix(latest), strict=True):
+            height = max(1, _CACHED_VALUES // len(columns)) if matrix.is_cpu else len(rows)
+            for part, means in zip(matrix.split(height), rows.split(height), strict=True):
+                squares = part.square()
+                torch.mean(squares, 1, out=means)
+                columns.addmv_(squares.T, _reciprocal(means * len(rows)))
         self._variances.mul_(residual_scale.square().where(self._is_row, 1))
         self.agreed.mul_(residual_scale.where(self._is_row & (residual_scale > 0), 1))
         usual, present = (variances.where(self._is_row, 0).sum() for variances in (self._variances, latest))

@@ -57,7 +57,7 @@ class LowRank(CodedAllReduce):
             for rounds_left in reversed(range(1 + warm_up_rounds)):
                 leaders.maximise(summary := coder.summarise(measured))
                 scales = coder.agree(summary)
-                sums, sent = self._sum_factors(coder.project(residual, scales), part, leaders)
+                sums, sent = self._sum_factors(coder.project(part.values, scales), part, leaders)
                 if not rounds_left:
                     coder.subtract(sent, scales, residual)
                     coder.expand(sums, scales, part.values)

@@ -16,7 +16,7 @@ from paceline.exchange.buckets import BucketSlice
 ORDERS = (2.0, math.inf)
 """The kinds of norm that can be measured."""
 
-_SHORT_VALUES = 2**13
+_SHORT_VALUES, _CACHED_VALUES = 2**13, 2**18
 _VECTOR_LANES = 64  # a multiple of any processor's
 
 
@@ -74,10 +74,12 @@ def _norm_of_part(values: Tensor, position: int, order: float) -> Tensor:
     the norm for ten million values. DDP clips by that norm, so the sums start here about where they would have stood.
     """
     if order == 2 and values.is_cpu and values.dtype == torch.float32 and len(values) >= _SHORT_VALUES:
-        each_earlier = vector_norm(values) * math.sqrt(position / len(values) / _VECTOR_LANES)
-        earlier = each_earlier.expand(_VECTOR_LANES)
-        added: Tensor = vector_norm(torch.cat([earlier, values])).double().square() - earlier.double().square().sum()
+        estimate, added = float(vector_norm(values)) ** 2 * position / len(values), 0.0
+        for chunk in values.split(_CACHED_VALUES):
+            earlier = values.new_tensor(math.sqrt((estimate + max(added, 0)) / _VECTOR_LANES))
+            total = float(vector_norm(torch.cat([earlier.expand(_VECTOR_LANES), chunk])))
+            added += total**2 - _VECTOR_LANES * float(earlier) ** 2
         if 0 < added < math.inf:
-            return added.sqrt()
+            return values.new_tensor(math.sqrt(added), dtype=torch.float64)
     exact: Tensor = vector_norm(values, order, dtype=torch.float64)
     return exact
