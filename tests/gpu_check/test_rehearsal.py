@@ -49,3 +49,11 @@ def compare_without_overlap():
 def test_the_comparison_with_ddp_fails_if_the_overlap_is_off():
     for failure in on_ranks(2, compare_without_overlap, env={"GPU_CHECK_REHEARSAL": "1"}):
         assert "the overlap is off" in failure
+
+
+@pytest.mark.slow
+def test_the_race_on_an_emulated_link_runs_in_a_rehearsal():
+    entrants = ["ddp", "ddp:bf16", "ddp:powersgd", "paceline", "paceline:int4", "paceline:lowrank"]
+    flags = ["gpt2-tiny", "--rehearse", "--gbit", "10", "--batch-size", "1", "--steps", "2", "--entrants", *entrants]
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", *flags], cwd=ROOT, text=True)
+    assert [line.split()[2] for line in printed.splitlines() if "scaling" in line] == entrants

@@ -13,17 +13,13 @@ import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
-from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 
 import paceline
-from paceline import _torch
-from paceline.comm import communicator, watchdog
-from paceline.comm.groups import CollectiveGroup
 from paceline.exchange import topology
 from paceline.exchange.layout import Layout
 from paceline.exchange.reducer import Reduction
-from paceline.runtime import collectives, rendezvous
 from tests.support.fake_cuda import FakeCuda
+from tests.support.lone_host import play_the_last_host
 
 SHRINK = 1024
 WORLD_SIZE = 8
@@ -78,14 +74,6 @@ def _shrink(tensor):
     return nn.Parameter(small) if isinstance(tensor, nn.Parameter) else small
 
 
-class _Echo(CollectiveGroup):
-    """Between hosts that all say the same."""
-
-    def start_all_gather(self, own):
-        finish = super().start_all_gather(own)
-        return lambda: finish().copy_(own)
-
-
 class _ForDDP(dist.ProcessGroup):
     """DDP needs a collective's tensors back, which torch's fake group does not give."""
 
@@ -103,9 +91,9 @@ class _ForDDP(dist.ProcessGroup):
 def join_fake_job():
     """For a process of its own. Returns the `FakeCuda`."""
     torch.set_num_threads(1)
-    dist.init_process_group("fake", store=dist.HashStore(), rank=WORLD_SIZE - 1, world_size=WORLD_SIZE)
+    play_the_last_host(WORLD_SIZE)
     choose_slice_bytes, plan_next_step, measure = topology.choose_slice_bytes, Layout.plan_next_step, Reduction.measure
-    cuda, world, hosts = FakeCuda().install(), dist.group.WORLD, tuple((rank,) for rank in range(WORLD_SIZE))
+    cuda = FakeCuda().install()
 
     def shrunk_slice_bytes(hosts, model_bytes, **job):
         return choose_slice_bytes(hosts, model_bytes * SHRINK, **job) // SHRINK
@@ -122,16 +110,6 @@ def join_fake_job():
 
     for owner, name, stand_in in [
         (topology, "choose_slice_bytes", shrunk_slice_bytes),
-        (communicator, "has_nccl", lambda *_: True),
-        (communicator.Communicator, "_meet_peers", lambda self: (hosts, {self.everyone: world})),
-        (communicator.Communicator, "_gather_through_store", lambda _self, _key, own: [own]),
-        (communicator.Communicator, "_open_gloo_group", lambda *_: _Echo(world)),
-        (watchdog.StepWatchdog, "_watch", lambda _: None),
-        (_torch, "timeout_of", lambda *_: None),
-        (_torch, "count_collectives", lambda: 0),
-        (collectives, "require_same", lambda *_, **__: None),
-        (rendezvous, "choose_gloo_interface", lambda *_: None),
-        (paceline.runtime.job, "init", lambda *_: None),
         (Reduction, "measure", measure_no_tail),
         (Layout, "plan_next_step", plan_for_the_load),
     ]:

@@ -17,10 +17,10 @@ from torch import Tensor
 from paceline.codecs import BLOCK
 from paceline.codecs.scales import EXPONENT_BIAS, MANTISSA_BITS, Scales
 
-GAIN = 1.08
+GAIN = 1.2
 """What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
-FEEDBACK = 0.5
-"""The share of the residual that is added to the next gradient. More would crowd the new gradient out of the bases."""
+FEEDBACK = 0.3
+"""The share of the residual that is added to the next gradient. With all of it, both training and fine-tuning lose."""
 
 _FACTOR_BITS = 8  # as in bf16, so that no setting of torch's matmul precision rounds a factor
 _BASIS_STEP = 2.0**-12

@@ -26,9 +26,11 @@ class ModelChanges:
         self._next_forward = NextForward(self._before_forward)
         self._hooks: list[RemovableHandle] = []
         self._backward: RunningBackward | None = None
+        self._has_looked = False  # at the model, in a backward since the last `step()` or announcement
 
     def expect(self) -> None:
         """Something is being registered with one of the model's modules, or with the optimizer."""
+        self._has_looked = False
         self._next_forward.watch()
 
     def stop_expecting(self) -> None:
@@ -41,12 +43,15 @@ class ModelChanges:
         if self._backward is not None and not self._backward.was_abandoned():
             return True
         if not self.members.may_be_outdated() or self._find() is None:
+            self._has_looked = True
             return False
         self._backward = RunningBackward(self._follow_with_gradients)
         return True
 
     def before_step(self) -> None:
-        if self.members.may_be_outdated() or any(parameter.grad is not None for parameter in self.members.removed):
+        may_be_outdated = self.members.has_optimizer_changed() if self._has_looked else self.members.may_be_outdated()
+        self._has_looked = False
+        if may_be_outdated or any(parameter.grad is not None for parameter in self.members.removed):
             self._follow_with_gradients()
 
     def follow(self) -> None:

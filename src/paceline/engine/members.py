@@ -54,7 +54,7 @@ class Members:
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
-        self._contents = self._list_contents()
+        self._in_model, self._in_optimizer = self._list_model(), self._list_optimizer()
         self._registered_buffers: list[Tensor | None] = []
         self._buffers: list[Tensor] = []
         self._module_ids = set(map(id, self.modules.values()))
@@ -113,7 +113,10 @@ class Members:
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
-        return not are_identical(self._list_contents(), self._contents)
+        return self.has_optimizer_changed() or not are_identical(self._list_model(), self._in_model)
+
+    def has_optimizer_changed(self) -> bool:
+        return not are_identical(self._list_optimizer(), self._in_optimizer)
 
     def look_again(self, *, keep_if_used: bool) -> "Members":
         """An optimizer usually goes on holding what was taken out of the model, and sending zeros for it is waste."""
@@ -132,11 +135,12 @@ class Members:
         """The parameters that `earlier` lacks, or has in another shape."""
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
-    def _list_contents(self) -> list[object]:
-        contents = list(_values_of(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values()))))
-        for group in self.optimizer.param_groups if self.optimizer else ():
-            contents += group["params"]
-        return contents
+    def _list_model(self) -> list[object]:
+        return list(_values_of(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values()))))
+
+    def _list_optimizer(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        return list(chain.from_iterable(group["params"] for group in groups))
 
 
 def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
