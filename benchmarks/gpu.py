@@ -4,11 +4,13 @@
     python -m benchmarks.gpu gpt2 --gbit 1 --entrants ddp:powersgd paceline:2bit paceline:lowrank
 
 The arithmetic, the streams, the codecs and the host's work are real. `gpu_link.py` stands in for NCCL. Scaling is a
-lone worker's step time divided by the entrant's.
+lone worker's step time divided by the entrant's. Two things slightly favour paceline: its small messages between the
+hosts take no time, and DDP's process group is in Python.
 """
 
 import argparse
 import gc
+import os
 from functools import partial
 from unittest import mock
 
@@ -19,12 +21,14 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import paceline
 from benchmarks.gpu_link import GroupForDDP, GroupForPaceline, Link
+from paceline.codecs import COMPRESSIONS
 from paceline.comm.communicator import Communicator
 from paceline.comm.streams import DeviceEvent
 from paceline.engine.registry import engine_of
 from tests.support.fake_cuda import FakeCuda
 from tests.support.lone_host import play_the_last_host
 
+ENTRANTS = ["ddp", "ddp:bf16", "ddp:powersgd", "paceline", *(f"paceline:{name}" for name in COMPRESSIONS)]
 WARM_UP_STEPS = 12  # The plan times its first eight, and the tenth takes a digest of the weights.
 
 
@@ -41,7 +45,7 @@ def make_gpt2(batch_size, **sizes):
     """Hugging Face's, with fused AdamW and clipping. Tokens follow Zipf's law, as words do."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes))
+    model = GPT2LMHeadModel(GPT2Config(**sizes))
     tokens = (model.config.vocab_size ** torch.rand(batch_size or 16, model.config.n_positions)).long() - 1
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     return model, optimizer, lambda net: net(tokens, labels=tokens).loss, True
@@ -104,6 +108,7 @@ def measure(arguments, link, entrant):
     """Milliseconds a step, and the peak of the GPU's memory in MB."""
     gc.collect()
     if not arguments.rehearse:
+        torch._C._cuda_clearCublasWorkspaces()  # Each of the last entrant's streams has one.
         torch.cuda.reset_peak_memory_stats()
     model, step = make_step(arguments, link, entrant)
     time_steps(step, WARM_UP_STEPS, link.device)
@@ -121,14 +126,13 @@ def parse_arguments(words=None):
     parser.add_argument("--batch-size", type=int, help="by default 128 images, or 16 texts of 1,024 tokens")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--item", action="store_true", help="read the loss after every step")
-    parser.add_argument(
-        "--entrants", nargs="+", default=["ddp", "paceline"], help="ddp, ddp:bf16, ddp:powersgd or paceline[:CODEC]"
-    )
+    parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=["ddp", "paceline"])
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with stand-ins for the streams")
     return parser.parse_args(words)
 
 
 def join_emulated_job(arguments):
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as under the launcher
     if arguments.rehearse:
         FakeCuda().install()
     link = Link(arguments.hosts, torch.device("cpu" if arguments.rehearse else "cuda:0"))

@@ -66,7 +66,8 @@ class GroupForPaceline(NcclGroup):
 
     def all_to_all(self, into, values, sizes_in=(), sizes=()):
         self._link.send(values.nbytes)
-        into.copy_(values[: len(into)] if len(values) >= len(into) else values.repeat(self.size)[: len(into)])
+        common = min(len(into), len(values))
+        into[:common], into[common:] = values[:common], 0
 
 
 class GroupForDDP(dist.ProcessGroup):

@@ -159,6 +159,20 @@ def test_converting_the_model_afterwards_is_an_error(final_type):
         assert "after parallelize" in failure.message
 
 
+def convert_after_deferred_steps(run, final_type):
+    model, optimizer, net = run.start()
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+    model.double().to(final_type)
+    run.step(net, optimizer, batch=run.batch().to(final_type))
+
+
+@pytest.mark.parametrize("final_type", [torch.float64, torch.float32])
+def test_a_conversion_in_the_middle_of_training_is_refused_before_any_update(final_type):
+    for outcome in outcomes_on_ranks(2, train, "paceline", convert_after_deferred_steps, (final_type,)):
+        assert isinstance(outcome, Failure) and "after parallelize" in outcome.message
+
+
 class Hides(nn.Linear):
     """Hands its weight to TorchScript, as a custom kernel would to C++."""
 

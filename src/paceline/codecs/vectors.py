@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -191,7 +192,8 @@ class Function:
 
 def release_compiler() -> None:
     """LLVM's code takes 60 MB, and is not needed again. If it is, the system maps its pages back from the file."""
-    for start, stop, changed in _LLVM_MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
-        if not int(changed):
-            address, size_bytes = int(start, 16), int(stop, 16) - int(start, 16)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), mmap.MADV_DONTNEED)
+    with suppress(FileNotFoundError):  # Some kernels are built without this file.
+        for start, stop, changed in _LLVM_MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
+            if not int(changed):
+                address, size_bytes = int(start, 16), int(stop, 16) - int(start, 16)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), mmap.MADV_DONTNEED)

@@ -113,9 +113,8 @@ class GradientSync:
 
     def before_optimizer_step(self) -> None:
         """The optimizer is about to use the last backward's gradients."""
-        if self.step.sent_gradients is None or not self._reducer.active <= self.step.arrivals.keys():
-            self.hooks.check_parameters_unchanged()
-        if self.step.sent_gradients is None:
+        self.hooks.check_parameters_unchanged()
+        if self.step.sent_gradients is None or self._awaiting_vote is None:
             self.hooks.check_still_attached()
         if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
             self._optimizer_steps += 1

@@ -102,6 +102,8 @@ class GradientHooks:
         """For a step that had no backward: converting a model and converting it back leaves no other trace."""
         for index, accumulator in self._accumulators.items():
             parameter = self._parameters[index]
+            if guard.is_guarded(parameter):  # A conversion would have lifted the guard, and so would this check.
+                continue
             if parameter.grad is not None and _torch.accumulator_of(parameter) is not accumulator:
                 raise PacelineError(
                     f"{self._names[index]} was moved or converted after parallelize or DistributedDataParallel, so its "

@@ -79,7 +79,7 @@ class GradientSlice(NamedTuple):
 
 
 class Compression:
-    """One choice of `compression`. Its residuals are what it left out of each gradient, to be sent with the next one.
+    """One choice of `compression`. Its residuals are what it left out of each gradient, to be sent with later ones.
 
     They are padded and rotated as the codec has them, and stay with their parameters when the buckets change.
     """
