@@ -88,9 +88,9 @@ def test_feedback_delivers_a_gradient_that_never_changes(codec, size):
     assert (codec.format.feedback * missing.norm(dim=1) < 25 * length + 1e-34).all()
 
 
-def test_two_bits_on_both_trips_drift_little_in_sixteen_steps():
+def test_two_bits_on_both_trips_drift_little_in_32_steps():
     codec, residuals, exact, received = CODECS["2bit"], [None] * 4, 0, 0
-    for step in range(16):
+    for step in range(32):
         own, *others = (gaussian(50, seed=4 * step + worker) for worker in range(4))
         parts, residuals[1:] = zip(*map(merged, [codec] * 3, [[]] * 3, others, residuals[1:]), strict=True)
         message, residuals[0] = merged(codec, parts, own, residuals[0])

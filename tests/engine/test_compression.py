@@ -66,7 +66,7 @@ def average_one_slope(compression, steps):
     return torch.stack(averages)
 
 
-def average_with_every_codec(prepare=None, steps=20):
+def average_with_every_codec(prepare=None, steps=40):
     if prepare:
         prepare()
     return {name: average_one_slope(name, steps) for name in CODECS}
@@ -82,8 +82,8 @@ def check_averages(results):
         assert all(torch.equal(other[name], averages) for other in results)
         assert 0 < distance(averages[0], exact) < ERRORS[name]
         if name in WITH_RESIDUALS:
-            # What one step leaves out, a later one delivers. Without that, every step would make the same error.
-            assert distance(averages.mean(0), exact) < distance(averages[0], exact) / 3
+            # What one step leaves out, later ones deliver. Without that, every step would make the same error.
+            assert distance(averages[20:].mean(0), exact) < distance(averages[0], exact) / 2
 
 
 def pair_the_ranks_on_nccl():

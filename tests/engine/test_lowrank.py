@@ -50,15 +50,18 @@ def weights_of(model):
     return [weight.detach().cpu().float().clone() for weight in model.weights]
 
 
-def descend(prepare=None, steps=40, **options):
+def descend(prepare=None, steps=120, **options):
+    """The mean gradient of the later half of the steps, by when the residuals have stopped growing."""
     if prepare:
         prepare()
     job, model, optimizer = start(**options)
-    for _ in range(steps):
+    for step in range(steps):
+        if step == steps // 2:
+            halfway = weights_of(model)
         optimizer.zero_grad()
         model(slopes_of(job.rank)).backward()
         optimizer.step()
-    return [-weight / steps for weight in weights_of(model)]
+    return [(before - after) / (steps // 2) for before, after in zip(halfway, weights_of(model), strict=True)]
 
 
 def check_descent(results):

@@ -156,7 +156,7 @@ class TwoBit(Scaled):
     # Where the best four even levels for a Gaussian part the inner pair from the outer, in mean absolute values.
     outer_threshold = 1.25
     # Adam divides by the gradient's size, which noise adds to. With these two, what arrives is as large as what left.
-    gain, feedback = 1.05, 0.25
+    gain, feedback = 1.05, 0.125
 
     def choose_scale(self, sizes: Tensor) -> Tensor:
         # Least squares for the levels that a Gaussian would get. With a gain under 2, that shortens any block.
