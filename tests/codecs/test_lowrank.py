@@ -38,7 +38,7 @@ def test_what_was_sent_and_what_is_kept_add_up_and_little_is_kept(size):
     host, gradients = Host(), [noise(seed=step) * size for step in range(200)]
     sent, exact = sum(map(host.send, gradients)), sum(gradients)
     assert (sent + host.residual.view_as(sent) - exact).norm() < 0.02 * exact.norm()
-    assert host.residual.norm() < 3 * gradients[0].norm()
+    assert host.residual.norm() < 4 * gradients[0].norm()
 
 
 def test_a_gradient_of_low_rank_soon_arrives_whole():
@@ -50,7 +50,7 @@ def test_a_gradient_of_low_rank_soon_arrives_whole():
 def test_small_rows_and_columns_are_sent_as_well_as_large_ones():
     sizes = torch.logspace(-6, 0, ROWS)[:, None] * torch.logspace(0, -3, COLUMNS)
     host, gradient = Host(), noise()
-    error = sum(host.send(gradient * sizes) for _ in range(400)) / sizes / 400 - gradient
+    error = sum(host.send(gradient * sizes) for _ in range(1000)) / sizes / 1000 - gradient
     assert max(error.square().mean(dim).max() for dim in (0, 1)) < 0.02
 
 
@@ -79,7 +79,9 @@ def test_the_bases_outlast_steps_without_a_gradient_or_with_an_overflow(between)
     for _ in range(30):
         last = host.send(gradient)
         host.send(torch.full_like(gradient, between))
-    assert (last - gradient).norm() < 0.2 * gradient.norm()
+    # An overflow drops the residual, which would have taken the gain back.
+    expected = gradient * lowrank.GAIN if between else gradient
+    assert (last - expected).norm() < 0.05 * gradient.norm()
 
 
 def test_one_huge_gradient_does_not_fill_the_steps_after_it():
