@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from paceline.comm import streams
-from paceline.comm.groups import NcclGroup
+from paceline.comm.groups import Arrival, NcclGroup
 
 PHASE_MICROSECONDS = 50
 """The latency of a reduce-scatter, or of an all-gather."""
@@ -62,7 +62,7 @@ class GroupForPaceline(NcclGroup):
     def start_all_gather(self, own):
         everyone = own.expand(self.size, *own.shape).contiguous()
         self._link.carry(everyone)
-        return lambda: everyone
+        return Arrival(everyone, [])
 
     def all_to_all(self, into, values, sizes_in=(), sizes=()):
         self._link.send(values.nbytes)

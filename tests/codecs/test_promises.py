@@ -58,7 +58,7 @@ def test_what_arrives_has_the_mean_square_of_what_was_sent(codec, power):
 @every_codec
 def test_most_of_a_gradient_arrives_at_once(codec):
     values = gaussian(400)
-    assert 0.92 < round_trip(codec, values)[0] @ values / (values @ values) < 1.01
+    assert (0.92 if codec.name == "2bit" else 0.99) < round_trip(codec, values)[0] @ values / (values @ values) < 1.01
 
 
 @every_codec
@@ -85,7 +85,7 @@ def test_feedback_delivers_a_gradient_that_never_changes(codec, size):
     kept = unrotate(residual.view(-1, BLOCK)) if codec.rotates else residual.view(-1, BLOCK)
     length = gradient.view(-1, BLOCK).double().norm(dim=1)
     assert ((missing - kept).norm(dim=1) < 0.01 * length).all()
-    assert (codec.format.feedback * missing.norm(dim=1) < 25 * length + 1e-34).all()
+    assert (codec.format.feedback * missing.norm(dim=1) < (25 if codec.name == "2bit" else 20) * length + 1e-34).all()
 
 
 def test_two_bits_on_both_trips_drift_little_in_32_steps():

@@ -1,6 +1,7 @@
 import threading
 import time
 
+import pytest
 import torch
 
 from paceline.comm import executor
@@ -27,3 +28,36 @@ def drain_while_freeing():
 
 def test_a_drained_executor_has_nothing_left_to_do_as_python_shuts_down():
     assert on_ranks(1, drain_while_freeing) == [(None, ["paceline dropped 0", "paceline kept 0"])]
+
+
+def test_a_polled_task_runs_on_the_thread_that_waits_for_it_or_for_a_later_one():
+    polling, has_arrived, ran = executor.PollingExecutor("report"), threading.Event(), []
+    first, second, third = (
+        polling.submit_on_arrival(has_arrived.wait, lambda n=n: ran.append((n, threading.current_thread())))
+        for n in range(3)
+    )
+    assert first.is_pending()
+    threading.Timer(0.25, has_arrived.set).start()
+    second.wait()
+    assert ran == [(0, threading.current_thread()), (1, threading.current_thread())]
+    assert not third.is_pending()
+    third.wait()
+
+
+def test_a_failure_ends_the_wait_for_a_message_that_never_comes():
+    polling = executor.PollingExecutor("report")
+    work = polling.submit_on_arrival(threading.Event().wait, pytest.fail)
+    threading.Timer(0.05, polling.fail, [TimeoutError("named by the watchdog")]).start()
+    with pytest.raises(TimeoutError, match="watchdog"):
+        work.wait()
+
+
+def drain_an_unread_failure():
+    polling, has_arrived = executor.PollingExecutor("report"), threading.Event()
+    polling.submit_on_arrival(has_arrived.wait, lambda: 1 / 0)
+    threading.Timer(0.25, has_arrived.set).start()
+    return type(executor.drain())
+
+
+def test_a_process_takes_in_its_last_message_before_it_ends():
+    assert on_ranks(1, drain_an_unread_failure) == [ZeroDivisionError]

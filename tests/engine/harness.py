@@ -18,7 +18,7 @@ import paceline
 from paceline import _torch
 from paceline._torch import checks
 from paceline.comm import communicator
-from paceline.comm.communicator import Channel
+from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
 from paceline.engine import oracle, partial_step, policy
 from paceline.exchange import topology

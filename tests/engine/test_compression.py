@@ -83,7 +83,8 @@ def check_averages(results):
         assert 0 < distance(averages[0], exact) < ERRORS[name]
         if name in WITH_RESIDUALS:
             # What one step leaves out, later ones deliver. Without that, every step would make the same error.
-            assert distance(averages[20:].mean(0), exact) < distance(averages[0], exact) / 2
+            gain = 2 if name == "2bit" else 3  # That codec feeds its residual back slowly.
+            assert distance(averages[20:].mean(0), exact) < distance(averages[0], exact) / gain
 
 
 def pair_the_ranks_on_nccl():

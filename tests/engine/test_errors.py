@@ -173,6 +173,19 @@ def test_a_conversion_in_the_middle_of_training_is_refused_before_any_update(fin
         assert isinstance(outcome, Failure) and "after parallelize" in outcome.message
 
 
+def convert_before_step(run):
+    model, optimizer, net = run.start()
+    for _ in range(3):
+        run.step(net, optimizer)
+    run.backward(net)
+    model[2].double()
+    optimizer.step()
+
+
+def test_a_conversion_between_backward_and_step_is_refused():
+    assert all(failure.message.startswith("2.weight changed") for failure in failures(2, convert_before_step))
+
+
 class Hides(nn.Linear):
     """Hands its weight to TorchScript, as a custom kernel would to C++."""
 

@@ -21,6 +21,7 @@ from tests.engine.test_compression import give_each_rank_a_host
 from tests.engine.test_cuda import start_collectives_as_on_nccl
 from tests.engine.test_ddp import use_buffers
 from tests.engine.test_equivalence import train_convolutions
+from tests.engine.test_errors import count_steps_until_the_error
 from tests.engine.test_gradients import train_plainly
 from tests.engine.test_models import follow_route
 from tests.support.ranks import on_ranks, outcomes_on_ranks
@@ -240,3 +241,12 @@ def run_out_of_batches_and_wait_for_the_gpu():
 def test_a_rank_that_went_on_to_a_collective_is_named_wherever_it_waits():
     failure, _ = outcomes_on_ranks(2, run_out_of_batches_and_wait_for_the_gpu, seconds=60)
     assert "rank 0 took 3, but rank 1 took 2 and went on to a collective" in failure.message
+
+
+def as_on_nccl(function, *args):
+    start_collectives_as_on_nccl()
+    return function(*args)
+
+
+def test_a_backward_on_one_rank_alone_is_noticed_without_a_thread():
+    assert on_ranks(2, as_on_nccl, count_steps_until_the_error, True) == [3, 3]

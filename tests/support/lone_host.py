@@ -14,8 +14,9 @@ from paceline.runtime import collectives, rendezvous
 
 class _Echo(CollectiveGroup):
     def start_all_gather(self, own):
-        finish = super().start_all_gather(own)
-        return lambda: finish().copy_(own)
+        everyone = super().start_all_gather(own)
+        everyone.tensor.copy_(own)
+        return everyone
 
 
 def play_the_last_host(world_size):

@@ -63,9 +63,13 @@ def count_tensors_using(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata) - 1  # The storage's Python object is one more user.
 
 
-def count_tensors_using_each(storages: Iterable[torch.UntypedStorage]) -> list[int]:
+def find_used_by_more_than(tensors: int, storages: Iterable[torch.UntypedStorage]) -> list[int]:
+    """The positions of the storages that more than that many tensors use."""
     held = list(storages)  # Each Python object is one more user.
-    return [users - 1 for users in map(_storage_use_count, map(operator.attrgetter("_cdata"), held))]
+    users = list(map(_storage_use_count, map(operator.attrgetter("_cdata"), held)))
+    if max(users, default=0) <= tensors + 1:
+        return []
+    return [position for position, count in enumerate(users) if count > tensors + 1]
 
 
 def most_cpp_references(tensors: Iterable[Tensor]) -> int:

@@ -6,6 +6,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from paceline.codecs import BLOCK
+from paceline.codecs.footprint import release_compiler
 from paceline.codecs.formats import SIGNS, SMALLEST_SCALE, Bf16, Cast, Int4, Int8, Scaled, TwoBit
 from paceline.codecs.vectors import (
     BYTE,
@@ -18,7 +19,6 @@ from paceline.codecs.vectors import (
     Function,
     Processor,
     Vector,
-    release_compiler,
 )
 
 _VALUE_BYTES = 4 * BLOCK

@@ -5,11 +5,7 @@ seeing how to vectorise a loop. No instruction allows fast math, so every CPU co
 """
 
 import ctypes
-import mmap
-import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import binding, ir
@@ -18,9 +14,6 @@ HALF, FLOAT = ir.HalfType(), ir.FloatType()
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 Operand: TypeAlias = "Vector | float | Sequence[float]"
-
-# In /proc/self/smaps: a read-only part of LLVM's library, and how much of it differs from the file.
-_LLVM_MAPPING = re.compile(rb"^(\w+)-(\w+) r-.p .*/libllvmlite[^/\n]*\n(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE)
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Vector", Operand], "Vector"]:
@@ -188,12 +181,3 @@ class Function:
         address = engine.get_function_address(self._function.name)
         engine.detach()  # The code is never freed, since a thread may be in it even as Python exits.
         return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.arguments))(address)
-
-
-def release_compiler() -> None:
-    """LLVM's code takes 60 MB, and is not needed again. If it is, the system maps its pages back from the file."""
-    with suppress(FileNotFoundError):  # Some kernels are built without this file.
-        for start, stop, changed in _LLVM_MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
-            if not int(changed):
-                address, size_bytes = int(start, 16), int(stop, 16) - int(start, 16)
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), mmap.MADV_DONTNEED)

@@ -2,33 +2,29 @@
 
 import itertools
 import json
-import re
 import timeit
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from paceline import _torch
 from paceline.comm import streams
-from paceline.comm.executor import SerialExecutor, Work
+from paceline.comm.channels import Channel, HostChannel
+from paceline.comm.executor import PollingExecutor, SerialExecutor
 from paceline.comm.groups import CollectiveGroup, Group, MessageGroup, NcclGroup
 from paceline.comm.watchdog import StepWatchdog
-from paceline.errors import PacelineError
 from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
 from paceline.runtime.collectives import keep_in_forks
 from paceline.runtime.job import identify_machine
 from paceline.server import server_count
 
-Collective = Callable[[Any], object]
-"""Is given a `Group`."""
 Partition = tuple[tuple[int, ...], ...]
 """The ranks of each of several groups."""
 
@@ -40,15 +36,6 @@ _communicator_numbers: defaultdict[str | None, Iterator[int]] = defaultdict(iter
 # Those of closed communicators, by the job's default group and their name. Destroying one needs all ranks at once, but
 # a model may be collected at a different time on each. So the next communicator takes them over.
 _idle_nccl_groups: "weakref.WeakKeyDictionary[Any, dict[str, dict[Partition, Any]]]" = weakref.WeakKeyDictionary()
-# Gloo raises plain RuntimeErrors, and NCCL one class for everything, running out of memory included.
-_CONNECTION_ERROR = re.compile(r"gloo/transport|ncclRemoteError|ncclSystemError|remote process exited")
-
-
-def is_connection_error(error: RuntimeError) -> bool:
-    """Any other failure is this rank's own, and must keep its class and message."""
-    if isinstance(error, PacelineError):
-        return False
-    return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or bool(_CONNECTION_ERROR.search(str(error)))
 
 
 def identify_host() -> str:
@@ -59,53 +46,6 @@ def identify_host() -> str:
 
 def has_nccl(device: torch.device, group: Any) -> bool:
     return device.type == "cuda" and "nccl" in dist.get_backend_config(group)
-
-
-class Channel:
-    """An executor and a group. Every rank must submit the same collectives in the same order.
-
-    `kind` labels its tasks in a recording. `group` is None on a rank that is not in it.
-    """
-
-    def __init__(self, kind: str, executor: SerialExecutor, group: Group | None, watchdog: StepWatchdog) -> None:
-        self.executor, self.group = executor, group
-        self._kind, self._watchdog = kind, watchdog
-
-    def submit(self, collective: Collective, name: str = "", after: Sequence[Work] = ()) -> Work:
-        def run() -> None:
-            try:
-                collective(self.group)
-            except RuntimeError as error:
-                if not is_connection_error(error):
-                    raise
-                raise self._watchdog.explain(error) from error
-
-        return self.executor.submit(run, name, after, self._kind)
-
-
-class HostChannel(Channel):
-    """For small tensors in the host's memory. They leave at once, and the thread only waits for the answers.
-
-    So a message need not wait for the one before it to make its round trip.
-    """
-
-    group: Group
-
-    def gather(self, own: Tensor, use: Callable[[Tensor], object]) -> Work:
-        """`use` is given every rank's tensor, stacked."""
-        try:
-            finish = self.group.start_all_gather(own)
-        except RuntimeError as error:
-            finish = partial(_raise, error)
-        return self.submit(lambda _: use(finish()))
-
-    def maximise(self, values: Tensor) -> Work:
-        """Replace each value by the greatest that any rank has."""
-        return self.gather(values, lambda everyone: torch.amax(everyone, 0, out=values))
-
-
-def _raise(error: Exception) -> NoReturn:
-    raise error
 
 
 class Communicator:
@@ -163,6 +103,9 @@ class Communicator:
         group = (
             self._open_gloo_group(self.everyone) if self.on_gpu else self._open_message_group(self.everyone, "light")
         )
+        if self.uses_nccl:
+            self._executors.append(executor := PollingExecutor(kind))
+            return HostChannel(kind, executor, group, self.watchdog)
         return HostChannel(kind, self._add_executor(kind, None, threaded=True), group, self.watchdog)
 
     def open_nccl_channel(self, kind: str, partition: Partition) -> Channel:

@@ -1,10 +1,12 @@
 """Runs tasks one after another beside the training: on a thread, on a CUDA stream, or on both."""
 
 import itertools
+import math
 import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
@@ -26,6 +28,7 @@ Task = Callable[[], object]
 
 _SECONDS_TO_DRAIN_AFTER_A_CRASH = 2.0
 _SECONDS_TO_BECOME_IDLE = 5.0
+_SECONDS_BETWEEN_POLLS = 0.1  # A wait inside Gloo hears of neither a failure nor Ctrl-C.
 _SECONDS_FOR_GLOO = 0.02  # Its own threads free tensors too, under Python's lock, and cannot be joined.
 
 _executors: "weakref.WeakSet[SerialExecutor]" = weakref.WeakSet()
@@ -66,6 +69,15 @@ class Work:
         """Whether the task has succeeded, on the device too. Never waits."""
         return self.future.done() and self.future.exception() is None and self.ended.has_passed()
 
+    def is_pending(self) -> bool:
+        """Whether the host would have to wait for the task. Any thread may ask."""
+        return not self.future.done()
+
+    def join(self, deadline: float = math.inf) -> None:
+        """Wait until the host has run the task or it has failed, or else until that `time.monotonic()`."""
+        if not self.future.done():
+            futures.wait([self.future], None if deadline == math.inf else deadline - time.monotonic())
+
     def precede_current_stream(self) -> None:
         """For a task of another executor that needs this one, which must have been run without a thread."""
         self.future.result()
@@ -76,9 +88,9 @@ class Work:
         """Whatever the caller does next sees the task's result. On a GPU the streams wait, and the host need not."""
         if self._number <= self._awaited.number:
             return
-        if not self.future.done():
+        if self.future is not _SUCCEEDED and not self.future.done():
             with telemetry.waiting():
-                futures.wait([self.future])
+                self.join()
         if (error := self.future.exception()) is not None:
             _raised_errors.add(error)
             raise error
@@ -165,7 +177,7 @@ class SerialExecutor:
 
     def _wait_until_idle(self) -> None:
         """After its last task the thread still has that task's tensors to free, which it does inside torch."""
-        if self._queue is None or self._failure or not all(work.future.done() for work in list(self._unfinished)):
+        if self._queue is None or self._failure or any(map(Work.is_pending, list(self._unfinished))):
             return
         if self._is_closed:
             self._thread.join(_SECONDS_TO_BECOME_IDLE)
@@ -176,11 +188,14 @@ class SerialExecutor:
         if self._stream is not None:
             self._cuda.set_device(self._stream.device)  # A thread starts on GPU 0, and would open a context there.
         while entry := queue.get():
-            if self._run(*entry):
-                with suppress(futures.InvalidStateError):
-                    entry[0].future.set_result(None)
-                self._unfinished.discard(entry[0])
+            self._complete(entry)
             del entry  # A task's tensors must not outlive it.
+
+    def _complete(self, entry: _Entry) -> None:
+        if self._run(*entry):
+            with suppress(futures.InvalidStateError):
+                entry[0].future.set_result(None)
+            self._unfinished.discard(entry[0])
 
     def _run(self, work: Work, task: Task, kind: str, name: str, after: Sequence[Work]) -> bool:
         """Returns whether it succeeded."""
@@ -207,6 +222,7 @@ class SerialExecutor:
         latest: dict[object, Work] = {}  # on each stream, where it covers those before it
         for earlier in after:
             if earlier.future is not _SUCCEEDED:
+                earlier.join()
                 earlier.future.result()
             if (stream := earlier.ended.stream) is not self._stream and stream is not None:
                 latest[stream] = max(earlier, latest.get(stream, earlier), key=_number_of)
@@ -215,14 +231,57 @@ class SerialExecutor:
         work.submitted.precede(self._stream)
 
 
-def _unfinished() -> "list[futures.Future[None]]":
-    return [work.future for executor in list(_executors) for work in list(executor._unfinished)]
+class PollingExecutor(SerialExecutor):
+    """For tasks that take in what a thread of Gloo's has received. Each runs when it or a later one is waited for.
+
+    A thread of its own would twice have to take Python's lock from the thread that feeds a GPU.
+    """
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind, None, threaded=False)
+        self._waiting: deque[tuple[_PolledWork, Task]] = deque()
+        self._running = threading.RLock()
+
+    def submit_on_arrival(self, arrives_within: Callable[[float], bool], task: Task) -> Work:
+        work = _PolledWork(self, arrives_within)
+        self._unfinished.add(work)
+        self._waiting.append((work, task))
+        if self._failure is not None:
+            self.fail(self._failure)
+        return work
+
+    def run_through(self, last: Work, deadline: float) -> None:
+        with self._running:
+            while self._waiting and not last.future.done() and time.monotonic() < deadline:
+                if self._waiting[0][0].arrives_within(_SECONDS_BETWEEN_POLLS):
+                    self._complete((*self._waiting[0], self._kind, "", ()))
+                    self._waiting.popleft()
+
+
+class _PolledWork(Work):
+    __slots__ = ("_executor", "arrives_within")
+
+    def __init__(self, executor: PollingExecutor, arrives_within: Callable[[float], bool]) -> None:
+        super().__init__(None, executor._awaited, is_timed=False)
+        self.future, self.arrives_within, self._executor = futures.Future(), arrives_within, executor
+
+    def is_pending(self) -> bool:
+        return super().is_pending() and not self.arrives_within(0)
+
+    def join(self, deadline: float = math.inf) -> None:
+        self._executor.run_through(self, deadline)
+
+
+def _join_all(seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    for work in [work for executor in list(_executors) for work in list(executor._unfinished)]:
+        work.join(deadline)
 
 
 def _finish_before_fork() -> None:
     """A forked child, such as a data loader's, has none of these threads, and would wait for their tasks for ever."""
     _submitting.acquire()
-    futures.wait(_unfinished())
+    _join_all()
 
 
 os.register_at_fork(before=_finish_before_fork, after_in_parent=_submitting.release, after_in_child=_submitting.release)
@@ -236,7 +295,7 @@ def drain() -> BaseException | None:
     """
     crashed = process.uncaught_exception() is not None
     executors = list(_executors)
-    futures.wait(_unfinished(), _SECONDS_TO_DRAIN_AFTER_A_CRASH if crashed else None)
+    _join_all(_SECONDS_TO_DRAIN_AFTER_A_CRASH if crashed else math.inf)
     for executor in executors:
         executor._wait_until_idle()
     time.sleep(_SECONDS_FOR_GLOO)

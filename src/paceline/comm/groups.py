@@ -2,8 +2,9 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,28 @@ from paceline.plan.buckets import divide
 
 _TAG_BITS = 22
 _CHUNK_BYTES = 2**23
+
+
+class Arrival(NamedTuple):
+    """A tensor that is being received, with the backend's handles for all that was started."""
+
+    tensor: Tensor
+    handles: list[Any]
+
+    def wait(self) -> Tensor:
+        _wait_for(self.handles)
+        return self.tensor
+
+    def ends_within(self, seconds: float) -> bool:
+        """Only for a collective of Gloo's: a message that times out would close its connection."""
+        for handle in self.handles.copy():
+            if seconds:
+                with suppress(RuntimeError):  # A timeout has no class of its own, and `wait` raises any other again.
+                    handle.wait(timedelta(seconds=seconds))
+                    continue
+            if not handle.is_completed():
+                return False
+        return True
 
 
 class Group(abc.ABC):
@@ -40,12 +63,12 @@ class Group(abc.ABC):
         """From the first rank."""
 
     @abc.abstractmethod
-    def start_all_gather(self, own: Tensor) -> Callable[[], Tensor]:
-        """Returns what waits for the result of `all_gather`."""
+    def start_all_gather(self, own: Tensor) -> Arrival:
+        """Like `all_gather`, without waiting."""
 
     def all_gather(self, own: Tensor) -> Tensor:
         """Every rank's small tensor, stacked."""
-        return self.start_all_gather(own)()
+        return self.start_all_gather(own).wait()
 
 
 class CollectiveGroup(Group):
@@ -63,11 +86,11 @@ class CollectiveGroup(Group):
     def broadcast(self, values: Tensor) -> None:
         _finish(self._backend.broadcast([values], _torch.blocking_options("Broadcast")))
 
-    def start_all_gather(self, own: Tensor) -> Callable[[], Tensor]:
+    def start_all_gather(self, own: Tensor) -> Arrival:
         """Each tensor goes straight to each peer, since a ring would queue at every busy link."""
         copies = own.expand(self.size, *own.shape).contiguous()
         everyone = torch.empty_like(copies)
-        return partial(_once_arrived, everyone, [self._backend.alltoall_base(everyone, copies, [], [])])
+        return Arrival(everyone, [self._backend.alltoall_base(everyone, copies, [], [])])
 
     def all_to_all(self, into: Tensor, values: Tensor, sizes_in: Sequence[int] = (), sizes: Sequence[int] = ()) -> None:
         """Without sizes, the parts are equal."""
@@ -75,11 +98,11 @@ class CollectiveGroup(Group):
 
 
 class NcclGroup(CollectiveGroup):
-    def start_all_gather(self, own: Tensor) -> Callable[[], Tensor]:
+    def start_all_gather(self, own: Tensor) -> Arrival:
         """By a ring, since NCCL keeps buffers on the GPU for each peer that it has sent to directly."""
         everyone = own.new_empty(self.size, *own.shape)
         self.all_gather_into(everyone.view(-1), own.reshape(-1))
-        return lambda: everyone
+        return Arrival(everyone, [])
 
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> None:
         """`own` may be this rank's part of `whole`."""
@@ -115,7 +138,7 @@ class MessageGroup(Group):
         self._own_tag = number << _TAG_BITS
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         """Each rank starts with another peer, so that no link gets everything at once."""
-        self._expected: dict[int, Callable[[], Tensor]] = {}  # by tag
+        self._expected: dict[int, Arrival] = {}  # by tag
 
     def send(self, values: Tensor, peer: int, tag: int = -1) -> Any:
         """Returns a handle to wait for. The tags from 0 are the caller's. Messages of one tag arrive in order."""
@@ -128,13 +151,13 @@ class MessageGroup(Group):
         """Start the next `receive_from_all` of this tag now. Gloo sends nothing until it has heard of the receive."""
         self._expected[tag] = self.receive_from_all(like, tag)
 
-    def receive_from_all(self, like: Tensor, tag: int) -> Callable[[], Tensor]:
-        """Returns what waits for a flat tensor from each peer, and gives them stacked by rank."""
+    def receive_from_all(self, like: Tensor, tag: int) -> Arrival:
+        """A flat tensor from each peer, stacked by rank."""
         if tag in self._expected:
             return self._expected.pop(tag)
         versions = like.new_empty(len(self.peers), len(like))
         senders = zip(sorted(self.peers), versions, strict=True) if len(like) else ()
-        return partial(_once_arrived, versions, [self.receive(version, peer, tag) for peer, version in senders])
+        return Arrival(versions, [self.receive(version, peer, tag) for peer, version in senders])
 
     def all_reduce(self, values: Tensor) -> None:
         self._combine(values, Tensor.add_)
@@ -157,10 +180,10 @@ class MessageGroup(Group):
             self.receive(values, parent).wait()
         _wait_for([self.send(values, child) for child in children])
 
-    def start_all_gather(self, own: Tensor) -> Callable[[], Tensor]:
+    def start_all_gather(self, own: Tensor) -> Arrival:
         own = own.contiguous()
         everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
-        return partial(_once_arrived, everyone, self._start_exchange(everyone.unbind(), [own] * self.size))
+        return Arrival(everyone, self._start_exchange(everyone.unbind(), [own] * self.size))
 
     def _combine(self, values: Tensor, combine: Callable[[Tensor, Tensor], object]) -> None:
         for chunk in values.view(-1).split(_CHUNK_BYTES // values.itemsize):
@@ -189,11 +212,6 @@ def _wait_for(messages: list[Any]) -> None:
     """Gloo lets a message be waited for only once."""
     while messages:
         messages.pop(0).wait()
-
-
-def _once_arrived(result: Tensor, messages: list[Any]) -> Tensor:
-    _wait_for(messages)
-    return result
 
 
 def _finish(work: Any) -> None:

@@ -106,7 +106,7 @@ class StepWatchdog:
             # NCCL returns from a collective at once. The rank then waits wherever it next needs a result from its GPU.
             if self._on_nccl and still_ticks > 0:
                 progress = progress._replace(inside_collective=True)
-            waiting = self._awaited is not None and not self._awaited.future.done()
+            waiting = self._awaited is not None and self._awaited.is_pending()
             stuck = still_ticks > 0 and (waiting or progress.inside_collective)
             try:
                 if progress != published and (stuck or published.inside_collective):

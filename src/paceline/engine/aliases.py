@@ -28,8 +28,8 @@ def find_shared(tensors: Mapping[int, Tensor]) -> set[int]:
 
 def find_not_alone(tensors: Mapping[int, Tensor]) -> list[int]:
     """The keys of those tensors whose memory any other tensor uses too."""
-    counts = _torch.count_tensors_using_each(map(Tensor.untyped_storage, tensors.values()))
-    return [key for key, users in zip(tensors, counts, strict=True) if users > 1]
+    positions = _torch.find_used_by_more_than(1, map(Tensor.untyped_storage, tensors.values()))
+    return list(map(list(tensors).__getitem__, positions))
 
 
 def have_only_aliases(parameters: Sequence[Tensor], aliases: Sequence[Tensor]) -> bool:
@@ -47,7 +47,7 @@ def _are_plainly_guardable(tensors: Sequence[Tensor], *, users: int, holders: in
     return (
         checks.support().guards
         and (compiler_accepts or not _torch.is_any_compiled(tensors))
-        and max(_torch.count_tensors_using_each(storages)) <= users
+        and not _torch.find_used_by_more_than(users, storages)
         and _torch.most_cpp_references(tensors) <= holders
         and not (patches.addressed_storages and any(map(patches.addressed_storages.__contains__, storages)))
         and not any(map(torch.UntypedStorage.is_shared, compress(storages, map(attrgetter("is_cpu"), tensors))))

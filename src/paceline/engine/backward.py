@@ -113,8 +113,11 @@ class GradientSync:
 
     def before_optimizer_step(self) -> None:
         """The optimizer is about to use the last backward's gradients."""
-        self.hooks.check_parameters_unchanged()
-        if self.step.sent_gradients is None or self._awaiting_vote is None:
+        # A conversion before backward would have lost an arrival, and one after it would have touched a gradient.
+        gradients, expected = self.step.sent_gradients, len(self._reducer.active)
+        if gradients is None or len(self.step.arrivals) < expected or not gradients.are_all_guarded():
+            self.hooks.check_parameters_unchanged()
+        if gradients is None or self._awaiting_vote is None:
             self.hooks.check_still_attached()
         if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
             self._optimizer_steps += 1
@@ -352,7 +355,7 @@ class GradientSync:
         self.buffers.send_after_backward(buffers, model[1])
         if gradients is None:
             self._teach_selector()
-            gradients = self._begin_reduction(step, metadata.merged.arrivals)
+            gradients = self._begin_reduction(step, list(map(int, metadata.merged.arrivals)))
             gradients.load_the_rest()
             gradients.reduction.send()
         self._reducer.finish(gradients.reduction, self._on_device)

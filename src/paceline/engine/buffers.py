@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from paceline import _torch
-from paceline.comm.communicator import Channel, Communicator, HostChannel
+from paceline.comm.channels import Channel, HostChannel
+from paceline.comm.communicator import Communicator
 from paceline.comm.executor import Work
 from paceline.engine import aliases, guard
 from paceline.engine.consistency import summarise
@@ -19,7 +20,7 @@ from paceline.engine.metadata import BufferWrites
 from paceline.engine.overlap_warnings import reader_outside_forward
 from paceline.plan.buckets import ALIGNMENT_BYTES
 
-Shapes = list[tuple[torch.Size, torch.dtype]]
+Shapes = tuple[list[torch.Size], list[torch.dtype]]
 
 
 class Buffers:
@@ -32,7 +33,7 @@ class Buffers:
     def __init__(self, members: Members, comm: Communicator, channel: Channel, *, follow_backward: bool) -> None:
         self._follow_backward = follow_backward
         self._members, self._comm, self._channel = members, comm, channel
-        self._shapes: Shapes = []
+        self._shapes: Shapes = [], []
         self._flat = torch.empty(0)
         self._staged: list[Tensor] = []
         self._dtype_masks: list[list[bool]] = []
@@ -186,4 +187,4 @@ def _note_read(read: list[str], name: str, _buffer: Tensor) -> None:
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     with guard.bypassed():
-        return list(map(attrgetter("shape", "dtype"), tensors))
+        return list(map(attrgetter("shape"), tensors)), list(map(attrgetter("dtype"), tensors))

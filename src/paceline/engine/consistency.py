@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from paceline.comm.communicator import HostChannel
+from paceline.comm.channels import HostChannel
 from paceline.comm.executor import Work
 from paceline.engine import guard
 from paceline.errors import InputError, PacelineError

@@ -140,7 +140,7 @@ def is_guarded(tensor: Tensor) -> bool:
 
 
 def are_guarded(tensors: Iterable[Tensor]) -> bool:
-    return all("_on_touch" in tensor.__dict__ for tensor in tensors)
+    return all(hasattr(kind, "plain") for kind in set(map(type, tensors)))
 
 
 def is_untouched(tensor: Tensor) -> bool:

@@ -54,7 +54,10 @@ class Members:
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
-        self._in_model, self._in_optimizer = self._list_model(), self._list_optimizer()
+        # The modules' own dictionaries, which every step reads. Going by way of the modules takes twice as long.
+        self._registries = list(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values())))
+        self._buffer_registries = list(map(_torch.own_buffers, self.modules.values()))
+        self._in_model, self._in_optimizer = _values_of(self._registries), self._list_optimizer()
         self._registered_buffers: list[Tensor | None] = []
         self._buffers: list[Tensor] = []
         self._module_ids = set(map(id, self.modules.values()))
@@ -73,7 +76,7 @@ class Members:
 
     def buffers(self) -> list[Tensor]:
         """Those of `named_buffers`. Cheap enough for every step."""
-        registered = list(_values_of(map(_torch.own_buffers, self.modules.values())))
+        registered = _values_of(self._buffer_registries)
         if not are_identical(registered, self._registered_buffers):
             self._registered_buffers, self._buffers = registered, list(self.named_buffers().values())
         return self._buffers
@@ -113,7 +116,7 @@ class Members:
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
-        return self.has_optimizer_changed() or not are_identical(self._list_model(), self._in_model)
+        return self.has_optimizer_changed() or not are_identical(_values_of(self._registries), self._in_model)
 
     def has_optimizer_changed(self) -> bool:
         return not are_identical(self._list_optimizer(), self._in_optimizer)
@@ -135,9 +138,6 @@ class Members:
         """The parameters that `earlier` lacks, or has in another shape."""
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
-    def _list_model(self) -> list[object]:
-        return list(_values_of(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values()))))
-
     def _list_optimizer(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else ()
         return list(chain.from_iterable(group["params"] for group in groups))
@@ -147,8 +147,8 @@ def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def _values_of(mappings: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(methodcaller("values"), filter(None, mappings)))
+def _values_of(mappings: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return list(chain.from_iterable(map(methodcaller("values"), filter(None, mappings))))
 
 
 def sparse_gradient_error(name: str) -> InputError:

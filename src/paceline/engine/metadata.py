@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 
-from paceline.comm.communicator import HostChannel
+from paceline.comm.channels import HostChannel
 from paceline.comm.watchdog import name_ranks
 from paceline.engine.hooks import CallSite
 from paceline.errors import PacelineError
@@ -46,10 +46,10 @@ class MergedMetadata(NamedTuple):
     """Fields of `Invariants`."""
     buffer_spread: float
     """Between the ranks' changes to buffers, if any forward read a written one."""
-    arrivals: list[int]
+    arrivals: Sequence[float]
     """By parameter: 1 for the first gradient of the backward, and so on."""
     timing: Timing | None
-    for_exchanges: list[float]
+    for_exchanges: Sequence[float]
 
 
 class StepMetadata:
@@ -80,9 +80,9 @@ class StepMetadata:
     def merged(self) -> MergedMetadata:
         """Waits until every rank has ended this backward. All ranks get the same answer."""
         self.work.wait()
-        values = iter(self._values)
         sizes = (*[len(Invariants._fields)] * 2, 3, 3, *[self._parameter_count] * 2)
-        greatest, negated_least, writes, link, arrivals, ready_seconds = (list(islice(values, n)) for n in sizes)
+        parts = (self._values[start:stop] for start, stop in pairwise([0, *accumulate(sizes), None]))
+        greatest, negated_least, writes, link, arrivals, ready_seconds, for_exchanges = parts
         change, negated_least_change, buffers_read = writes
         channels, negated_least_channels, negated_least_cost = link
         all_timed = channels == -negated_least_channels != 0
@@ -93,9 +93,9 @@ class StepMetadata:
                 if high != -low
             ),
             buffer_spread=change + negated_least_change if buffers_read else 0.0,
-            arrivals=list(map(int, arrivals)),
-            timing=Timing(int(channels), -negated_least_cost, ready_seconds) if all_timed else None,
-            for_exchanges=list(values),
+            arrivals=arrivals,
+            timing=Timing(int(channels), -negated_least_cost, list(ready_seconds)) if all_timed else None,
+            for_exchanges=for_exchanges,
         )
 
 
@@ -108,8 +108,8 @@ class StepVote:
 
     def __init__(self, channel: HostChannel, *, steps: bool, norm_orders: Set[float], call_site: CallSite) -> None:
         self._steps, self._call_site = steps, call_site
-        own = torch.tensor([steps, *(order in norm_orders for order in ORDERS)], device="cpu")
-        self.work = channel.gather(own, self._count)
+        own = bytearray([steps, *map(norm_orders.__contains__, ORDERS)])
+        self.work = channel.gather(torch.frombuffer(own, dtype=torch.uint8), self._count)
 
     def wait(self) -> tuple[bool, list[float]]:
         """Whether the ranks called `step()`, and the norms that any of them asked for."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.comm.communicator import Collective
+from paceline.comm.channels import Collective
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group, MessageGroup, NcclGroup
 from paceline.exchange.base import Exchange, Reduced
@@ -137,7 +137,7 @@ class ShareMessages:
             if fill is not None:
                 fill(owner)
             self._unfinished.append(group.send(shares[owner], owner, self._reduce_tag))
-        return versions()
+        return versions.wait()
 
     def gather(self) -> None:
         sums = [self._group.send(self._own, peer, self._gather_tag) for peer in self._peers if len(self._own)]
@@ -185,7 +185,7 @@ def _find_unused_rows(part: GradientSlice, leaders: Group) -> Callable[[], None]
     gathered_flags = leaders.start_all_gather((own.view(-1, 8) << bits).sum(1, dtype=torch.uint8))
 
     def zero_unused_rows() -> None:
-        used = (gathered_flags()[..., None] >> bits & 1).amax(0).flatten()[: sum(lengths)]
+        used = (gathered_flags.wait()[..., None] >> bits & 1).amax(0).flatten()[: sum(lengths)]
         if used.is_cuda or not used.all():  # A GPU's host must not wait to find out.
             for table, flags in zip(tables, used.split(lengths), strict=True):
                 table.masked_fill_(flags[:, None] == 0, 0)

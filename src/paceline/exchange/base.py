@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from paceline.comm.communicator import Collective, Communicator
+from paceline.comm.channels import Collective
+from paceline.comm.communicator import Communicator
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
 from paceline.exchange.buckets import Bucket, BucketSlice

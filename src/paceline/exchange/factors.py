@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from paceline import _torch
 from paceline._torch import checks
-from paceline.comm.communicator import Collective
+from paceline.comm.channels import Collective
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
 from paceline.exchange.base import Context, Exchange, Reduced

@@ -98,8 +98,7 @@ class Layout:
     def find_aliased(self, expected: int) -> list[int]:
         """The tensors whose view of their bucket has more than that many aliases."""
         storages = chain.from_iterable(bucket.storages for bucket in self.buckets)
-        users = _torch.count_tensors_using_each(storages)
-        return [index for index, count in zip(self.bucket_of, users, strict=True) if count > 1 + expected]
+        return list(map(list(self.bucket_of).__getitem__, _torch.find_used_by_more_than(1 + expected, storages)))
 
     def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
         """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""

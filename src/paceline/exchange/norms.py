@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from paceline.comm.communicator import Channel
+from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
 from paceline.exchange.buckets import BucketSlice

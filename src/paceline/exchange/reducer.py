@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.comm.communicator import Channel, Collective
+from paceline.comm.channels import Channel, Collective
 from paceline.comm.executor import SerialExecutor, Work, finish_within, wait_for_all
 from paceline.comm.streams import DeviceEvent
 from paceline.exchange.layout import Layout, SliceSend, Timing

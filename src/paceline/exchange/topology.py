@@ -3,7 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
-from paceline.comm.communicator import FEW_RANKS, Channel, Communicator
+from paceline.comm.channels import Channel
+from paceline.comm.communicator import FEW_RANKS, Communicator
 from paceline.comm.groups import Group, NcclGroup
 from paceline.plan.buckets import choose_slice_bytes, gather_share
 from paceline.plan.choice import Links

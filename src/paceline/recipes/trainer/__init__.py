@@ -12,7 +12,7 @@ import torch.distributed as dist
 from paceline import telemetry
 from paceline.checkpoint import Checkpoints
 from paceline.checkpoint.stopping import Decision, SaveVote, Terminated
-from paceline.comm.communicator import is_connection_error
+from paceline.comm.channels import is_connection_error
 from paceline.data.loading import Batch, TrainingOrder, load_batches
 from paceline.errors import DiskError, InputError, PacelineError, PeerLostError
 from paceline.files import write_atomically
