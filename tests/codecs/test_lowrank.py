@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from paceline.codecs import lowrank
+from paceline.codecs import lowrank, temporaries
 from paceline.codecs.lowrank import LowRankCoder, Matrix
 
 ROWS, COLUMNS, RANKS = 64, 96, (5, 7)
@@ -14,7 +14,7 @@ ROWS, COLUMNS, RANKS = 64, 96, (5, 7)
 class Host:
     def __init__(self):
         self.coder = LowRankCoder([Matrix(0, ROWS, COLUMNS, *RANKS)], torch.device("cpu"))
-        self.residual = torch.zeros(ROWS * COLUMNS)
+        self.residual = torch.zeros(ROWS * COLUMNS, dtype=lowrank.RESIDUAL_TYPE)
 
     def summarise(self, gradient):
         self.values = gradient.flatten().clone()
@@ -23,7 +23,7 @@ class Host:
     def send(self, gradient):
         scales = self.coder.agree(self.summarise(gradient))
         factors = self.coder.project(self.values, scales)
-        self.coder.subtract(factors, scales, self.residual)
+        self.coder.keep_the_rest(factors, scales, self.values, self.residual, torch.ones(()))
         self.coder.expand(factors, scales, self.values)
         self.coder.update_bases(factors)
         return self.values.view(ROWS, COLUMNS)
@@ -39,6 +39,18 @@ def test_what_was_sent_and_what_is_kept_add_up_and_little_is_kept(size):
     sent, exact = sum(map(host.send, gradients)), sum(gradients)
     assert (sent + host.residual.view_as(sent) - exact).norm() < 0.02 * exact.norm()
     assert host.residual.norm() < 4 * gradients[0].norm()
+
+
+def test_working_in_pieces_changes_only_the_rounding(monkeypatch):
+    def send_some():
+        host = Host()
+        return torch.stack([host.send(noise(seed=step)) for step in range(3)]), host.residual.float()
+
+    whole = send_some()
+    monkeypatch.setattr(temporaries, "CACHED_VALUES", 100)
+    monkeypatch.setattr(temporaries, "_LARGEST_HEAP_BYTES", 100)
+    for found, expected in zip(send_some(), whole, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_gradient_of_low_rank_soon_arrives_whole():

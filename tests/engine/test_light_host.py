@@ -22,10 +22,10 @@ from tests.support.ranks import on_ranks
 # The most that each may be. "Operations" are torch's, beyond those of a lone worker.
 COUNTED = ("operations", "collectives", "events", "timed events", "stream waits", "host waits", "calls")
 BUDGETS = {
-    ("ResNet-50", "deferred"): (52, 29, 44, 1, 38, 0, 1950),
-    ("ResNet-50", "fast link"): (34, 29, 10, 1, 6, 0, 1100),
-    ("GPT-2 medium", "deferred"): (48, 36, 48, 1, 38, 0, 2250),
-    ("GPT-2 medium", "fast link"): (40, 36, 14, 1, 12, 0, 1450),
+    ("ResNet-50", "deferred"): (52, 29, 44, 1, 38, 0, 1900),
+    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 1050),
+    ("GPT-2 medium", "deferred"): (49, 36, 48, 1, 38, 0, 2200),
+    ("GPT-2 medium", "fast link"): (41, 36, 14, 1, 12, 0, 1400),
 }
 
 

@@ -16,16 +16,22 @@ from torch import Tensor
 
 from paceline.codecs import BLOCK
 from paceline.codecs.scales import EXPONENT_BIAS, MANTISSA_BITS, Scales
+from paceline.codecs.temporaries import in_pieces, scratch
 
 GAIN = 1.2
 """What the bases miss arrives late, which slows training with momentum. Sending more of the rest offsets that."""
 FEEDBACK = 0.3
 """The share of the residual that is added to the next gradient. With all of it, both training and fine-tuning lose."""
+RESIDUAL_TYPE = torch.bfloat16
+"""Rounding a residual to this adds noise of about a hundredth of a gradient, far less than the bases miss."""
 
 _FACTOR_BITS = 8  # as in bf16, so that no setting of torch's matmul precision rounds a factor
 _BASIS_STEP = 2.0**-12
 _CHECKSUM_BYTES, _CHECKSUM_PRIME = 8, 8191
 _RANDOM_SHARE = 2.0**-13  # of each new basis, which keeps it complete where a gradient has a lower rank
+
+_Pair = tuple[Tensor, Tensor]
+"""One for a matrix's long side, and one for its short side."""
 
 
 class Matrix(NamedTuple):
@@ -49,7 +55,7 @@ class _Sides:
         self.shapes = list(chain.from_iterable(shapes))
         self.sizes = list(map(math.prod, self.shapes))
 
-    def of(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def of(self, flat: Tensor) -> list[_Pair]:
         sides = list(map(Tensor.view, flat[: sum(self.sizes)].split(self.sizes), self.shapes))
         return list(zip(sides[::2], sides[1::2], strict=True))
 
@@ -82,13 +88,14 @@ class LowRankCoder:
         return [[*bases, *scales] for bases, scales in zip(self._by_matrix, self._scales.states(), strict=True)]
 
     def measure(self, values: Tensor, residual: Tensor, residual_scale: Tensor, *, is_first: bool = False) -> Tensor:
-        """Adds the gradients in `values` to the residual, and leaves in `values` what should be sent.
+        """Adds a share of the residual to the gradients in `values`, which gives what should be sent.
 
         Returns bytes: which matrices have a gradient, and any new scales.
         """
         norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in self._views(values)])
-        torch.addcmul(values, residual, residual_scale, out=residual)
-        self._shrinkage = self._scales.observe(self._views(values.lerp_(residual, FEEDBACK)), residual_scale)
+        for piece, earlier in in_pieces(values, residual):
+            piece.addcmul_(earlier, residual_scale, value=FEEDBACK)
+        self._shrinkage = self._scales.observe(self._views(values), residual_scale)
         return torch.cat([(norms != 0).view(torch.uint8), self._scales.propose(at_once=is_first)])
 
     def summarise(self, measured: Tensor) -> Tensor:
@@ -113,78 +120,94 @@ class LowRankCoder:
     def project(self, values: Tensor, scales: Tensor) -> Tensor:
         """This host's factors, padded to whole blocks."""
         factors = values.new_zeros(self.blocks * BLOCK)
-        inverses = self._scales.by_matrix(self._scales.inverses(scales) * math.sqrt(GAIN))
-        for matrix, (rows, columns), (u, v), (left, right) in zip(
-            self._views(values), inverses, self._by_matrix, self._factor_sides.of(factors), strict=True
-        ):
+        inverses = self._scales.inverses(scales) * math.sqrt(GAIN)
+        for matrix, (left, right), (u, v), (rows, columns) in self._each_matrix(values, factors, inverses):
             torch.mm(v * columns, matrix.T, out=left).mul_(rows)
-            torch.mm(u * rows, matrix, out=right).mul_(columns)
-            right.addmm_(right @ v.T, v, alpha=-1)  # The left factor has that part already.
+            for basis, weights, part in in_pieces(u, rows, matrix.T, dim=-1):
+                right.addmm_(basis * weights, part.T)
+            right.addmm_(right.mul_(columns) @ v.T, v, alpha=-1)  # The left factor has that part already.
         return factors
 
-    def subtract(self, sent: Tensor, scales: Tensor, residual: Tensor) -> None:
-        """Takes what this host's factors stand for out of its residual."""
-        for matrix, (left, right), (rows, columns) in zip(
-            self._views(residual), self._operands(sent), self._scales.by_matrix(scales), strict=True
-        ):
-            matrix.addmm_(left.mul_(rows).T, right.mul_(columns), alpha=-1)
+    def keep_the_rest(
+        self, sent: Tensor, scales: Tensor, values: Tensor, residual: Tensor, residual_scale: Tensor
+    ) -> None:
+        """Leaves in the residual all that this host's factors do not stand for. This overwrites `values`."""
+        for matrix, (left, right), (u, v), (rows, columns) in self._each_matrix(values, sent, scales):
+            short = torch.cat([v, right]).mul_(columns)
+            for basis, factor, weights, part in in_pieces(u, left, rows, matrix.T, dim=-1):
+                part.addmm_(short.T, torch.cat([factor, basis]).mul_(weights), alpha=-1)
         # Clipping comes after the exchange, so all of one bad batch's gradient would otherwise arrive in later steps.
-        residual.mul_(self._shrinkage).nan_to_num_(0, 0, 0)
+        for piece, kept in in_pieces(values, residual):
+            piece.addcmul_(kept, residual_scale, value=1 - FEEDBACK)
+            kept.copy_(piece.mul_(self._shrinkage).nan_to_num_(0, 0, 0))
 
     def expand(self, sums: Tensor, scales: Tensor, values: Tensor) -> None:
         """Writes the gradients that the factors' sums stand for, with the same bits on every machine."""
-        for matrix, (left, right), (rows, columns) in zip(
-            self._views(values), self._operands(sums), self._scales.by_matrix(scales), strict=True
-        ):
+        for matrix, (left, right), (u, v), (rows, columns) in self._each_matrix(values, sums, scales):
+            short = torch.cat([v, right])
             # Fixed point would otherwise spend all of its bits on the larger operand of each term.
-            balance = _power_of_two((_largest_exponents(left, 1) - _largest_exponents(right, 1)) >> 1)
-            left, right = left.div_(balance).mul_(rows), right.mul_(balance).mul_(columns)
-            torch.mm(_to_fixed_point(left).T, _to_fixed_point(right), out=matrix)
+            balance = _power_of_two((_exponents(_row_maxima(left, u)) - _exponents(_row_maxima(short))) >> 1)
+            short = _to_fixed_point(short.mul_(balance).mul_(columns))
+            for basis, factor, weights, part in in_pieces(u, left, rows, matrix.T, dim=-1):
+                long = _to_fixed_point(torch.cat([factor, basis]).div_(balance).mul_(weights))
+                torch.mm(short.T, long, out=part)
 
     def update_bases(self, sums: Tensor) -> None:
         """One round of power iteration. It is in float64 and then rounded, so that nearly always all hosts agree."""
         has_sums = (self._used != 0) & sums.isfinite().all()
-        for factors, bases, (random_u, random_v), is_new in zip(
-            self._factor_sides.of(sums.nan_to_num(0, 0, 0)), self._by_matrix, self._signs, has_sums, strict=True
+        for (left, right), bases, (random_u, random_v), is_new in zip(
+            self._factor_sides.of(sums.nan_to_num_(0, 0, 0)), self._by_matrix, self._signs, has_sums, strict=True
         ):
-            left, right, u, v = (side.double() for side in (*factors, *bases))
-            right.addmm_(u @ left.T, v)
+            (u, v), rank = bases, len(left)
+            long = torch.cat([left, u], out=scratch((rank + len(u), u.shape[1]), torch.float64, u.device))
+            right = right.double().addmm_(long[rank:] @ long[:rank].T, v.double())
             # U has room for some earlier vectors too. V has room for only the largest part of the right factor.
-            u = _orthonormalise(torch.cat([left, u[: len(u) - len(left)]]), random_u)
+            u = _orthonormalise(long[: len(u)], random_u)
             v = _orthonormalise(right[: len(v)].clone(), random_v)
             if len(right) > len(v):
                 v = _orthonormalise(v @ right.T @ right, random_v)
             for basis, new in zip(bases, (u, v), strict=True):
-                # Adding zero leaves only one kind of zero.
-                torch.where(is_new, new.div_(_BASIS_STEP).round_().float().mul_(_BASIS_STEP).add_(0), basis, out=basis)
+                for old, rounded in in_pieces(basis, new.div_(_BASIS_STEP).round_()):
+                    # Adding zero leaves only one kind of zero.
+                    torch.where(is_new, rounded.float().mul_(_BASIS_STEP).add_(0), old, out=old)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         return [matrix.view(flat) for matrix in self._matrices]
 
-    def _operands(self, factors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each matrix, two operands whose product is the scaled matrix that the factors stand for."""
-        for (left, right), (u, v) in zip(self._factor_sides.of(factors), self._by_matrix, strict=True):
-            yield torch.cat([left, u]), torch.cat([v, right])
+    def _each_matrix(
+        self, values: Tensor, factors: Tensor, scales: Tensor
+    ) -> Iterator[tuple[Tensor, _Pair, _Pair, _Pair]]:
+        """With its factors, bases and scales. The factors stand for the product of [left; U]ᵀ and [V; right]."""
+        pairs = self._factor_sides.of(factors), self._by_matrix, self._scales.by_matrix(scales)
+        return zip(self._views(values), *pairs, strict=True)
 
 
 def _orthonormalise(side: Tensor, signs: Tensor) -> Tensor:
     """In order, so that the first row keeps the largest share of the gradient. Cholesky is far cheaper than QR."""
     side.div_(torch.linalg.vector_norm(side, dim=1, keepdim=True).clamp_(min=1e-300))
-    side.add_(signs, alpha=_RANDOM_SHARE / math.sqrt(side.shape[1]))
+    for rows, random in in_pieces(side, signs):
+        rows.add_(random, alpha=_RANDOM_SHARE / math.sqrt(side.shape[1]))
     gram = side @ side.T
     gram.diagonal().add_(1e-4 * _RANDOM_SHARE**2)
-    torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, side, upper=False, out=side)
+    triangle = torch.linalg.cholesky_ex(gram).L
+    for (columns,) in in_pieces(side, dim=1):
+        torch.linalg.solve_triangular(triangle, columns, upper=False, out=columns)
     return side
 
 
 def _to_fixed_point(operand: Tensor) -> Tensor:
     """Each column as whole multiples of a power of two, so that sums of products are exact in any order."""
-    step = _power_of_two(_largest_exponents(operand, 0) + 1 - _FACTOR_BITS)
+    step = _power_of_two(_exponents(operand.abs().amax(0)) + 1 - _FACTOR_BITS)
     return operand.div_(step).round_().mul_(step)
 
 
-def _largest_exponents(values: Tensor, dim: int) -> Tensor:
-    return (values.abs().amax(dim, keepdim=True).view(torch.int32) >> MANTISSA_BITS) - EXPONENT_BIAS
+def _row_maxima(*matrices: Tensor) -> Tensor:
+    """The largest magnitude in each row of them all, as a column."""
+    return torch.cat([rows.abs().amax(1, keepdim=True) for matrix in matrices for (rows,) in in_pieces(matrix)])
+
+
+def _exponents(magnitudes: Tensor) -> Tensor:
+    return (magnitudes.view(torch.int32) >> MANTISSA_BITS) - EXPONENT_BIAS
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:

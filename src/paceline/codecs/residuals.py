@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Residuals(dict[str, Tensor]):
-    """Float32 residuals by key. Their users update them in place, and may store views of larger buffers here."""
+    """Residuals by key. Their users update them in place, and may store views of larger buffers here."""
 
     def get_or_zeros(self, key: str, shape: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
         """The key's residual, moved to `device`. It starts as zeros, and starts again if `shape` has changed."""

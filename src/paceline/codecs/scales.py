@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from paceline.codecs import STEPS_BETWEEN_SCALES
+from paceline.codecs.temporaries import in_pieces
 
 EXPONENT_BIAS, MANTISSA_BITS = 127, 23  # of float32
 
-_CACHED_VALUES = 2**18
 _VARIANCE_DECAY = 0.9
 _MOST_OVER_SCALE = 2  # A row that has outgrown its scale by more is held back, since its errors would swamp the others.
 _MOST_GROWTH = 4  # in one step, beyond which a gradient counts as a spike
@@ -48,8 +48,7 @@ class Scales:
         """Takes a step's matrices. Returns 1, or for a spike the factor that shrinks it to a usual size."""
         latest = torch.zeros_like(self._variances)
         for matrix, (rows, columns) in zip(matrices, self.by_matrix(latest), strict=True):
-            height = max(1, _CACHED_VALUES // len(columns)) if matrix.is_cpu else len(rows)
-            for part, means in zip(matrix.split(height), rows.split(height), strict=True):
+            for part, means in in_pieces(matrix, rows):
                 squares = part.square()
                 torch.mean(squares, 1, out=means)
                 columns.addmv_(squares.T, _reciprocal(means * len(rows)))

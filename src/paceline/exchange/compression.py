@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline.codecs import BLOCK, LOW_RANK
+from paceline.codecs import BLOCK, LOW_RANK, lowrank
 from paceline.codecs.codec import CODECS, Codec
 from paceline.codecs.residuals import Residuals
 from paceline.comm.executor import Work
@@ -181,12 +181,13 @@ class Compression:
             self._resting[name] = self._in_use.pop(name).to(unscale) * unscale
         placed = {}
         for bucket in buckets:
-            flat = placed[bucket] = torch.zeros_like(bucket.real, dtype=torch.float32)
+            dtype = lowrank.RESIDUAL_TYPE if bucket.members[0] in self.sent_by(LOW_RANK) else torch.float32
+            flat = placed[bucket] = torch.zeros_like(bucket.real, dtype=dtype)
             for index, span in bucket.spans.items():
                 if (name := self._names[index]) in self._in_use:
                     flat[span] = self._in_use[name]
                 elif name in self._resting:
-                    flat[span] = self._resting.pop(name).to(flat) * self._loss_scale
+                    flat[span] = self._resting.pop(name).to(self._loss_scale) * self._loss_scale
                 self._in_use[name] = flat[span]
         return placed
 

@@ -14,6 +14,7 @@ from paceline.plan.order import Measurement, Phase, Plan, Tuner
 from paceline.plan.treatment import VECTOR_CODECS
 from paceline.runtime.collectives import checksum
 
+_OVERSIZED_SLICES = 4  # A slice that is as large as this many holds a matrix that could not be cut.
 _URGENT_SLICES = 4  # Nothing hides the latency of those that forward needs first.
 
 
@@ -85,6 +86,12 @@ class Layout:
         self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
         self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
         self.tied = {number: each for number, each in enumerate(self.exchanges) if isinstance(each, TiedEmbeddings)}
+        # On a CPU, each thread's heap keeps the most working memory that it has ever needed.
+        self._fixed_channels = {
+            position: max(context.topology.channel_choices) - 1
+            for position, cut in enumerate(cuts)
+            if cut.size_bytes > _OVERSIZED_SLICES * specs[cut.bucket].first.slice_bytes
+        }
         self._has_latency = context.comm.has_latency
         self._on_one_stream = context.comm.uses_nccl
         self._reduces_first = False
@@ -113,7 +120,10 @@ class Layout:
 
     def _adopt(self, plan: Plan) -> None:
         self.plan = plan
-        sends = [SliceSend(*self.slices[send.slice], send.channel, send.phase) for send in plan.sends]
+        sends = [
+            SliceSend(*self.slices[position], self._fixed_channels.get(position, channel), phase)
+            for position, channel, phase in plan.sends
+        ]
         whole = [SliceSend(*numbered) for numbered in self.whole_buckets]
         urgent = (send for send in sends if Phase.REDUCE in send.phase and -send.piece.priority < _URGENT_SLICES)
         self.urgent_reduces = list(urgent) if self._has_latency else []

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.codecs import BLOCK, LOW_RANK
 from paceline.codecs.formats import unrotate
 from paceline.codecs.lowrank import LowRankCoder, Matrix
+from paceline.codecs.temporaries import in_pieces
 from paceline.comm.groups import Group
 from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
@@ -49,17 +50,17 @@ class LowRank(CodedAllReduce):
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """This leaves nothing to gather, since a norm needs all of a matrix's factors."""
         assert part.coding is not None and part.residual is not None
-        coder, residual = self._coders[part.key], part.residual
+        coder, residual, residual_scale = self._coders[part.key], part.residual, part.coding.residual_scale
         warm_up_rounds = _WARM_UP_ROUNDS if part.key in self._unstarted else 0
         self._unstarted.discard(part.key)
         with torch.autocast(residual.device.type, enabled=False):
-            measured = coder.measure(part.values, residual, part.coding.residual_scale, is_first=warm_up_rounds > 0)
+            measured = coder.measure(part.values, residual, residual_scale, is_first=warm_up_rounds > 0)
             for rounds_left in reversed(range(1 + warm_up_rounds)):
                 leaders.maximise(summary := coder.summarise(measured))
                 scales = coder.agree(summary)
                 sums, sent = self._sum_factors(coder.project(part.values, scales), part, leaders)
                 if not rounds_left:
-                    coder.subtract(sent, scales, residual)
+                    coder.keep_the_rest(sent, scales, part.values, residual, residual_scale)
                     coder.expand(sums, scales, part.values)
                 coder.update_bases(sums)
         return Reduced.everywhere(len(part.values), leaders)
@@ -80,4 +81,6 @@ class LowRank(CodedAllReduce):
         """The decoded sums, and this host's share in them, which differs from its factors by the codec's errors."""
         sums, errors = factors.clone(), torch.zeros_like(factors)
         super().reduce_across_hosts(part._replace(values=sums, residual=errors), leaders).gather(leaders)
-        return sums, factors.sub_(unrotate(errors.view(-1, BLOCK)).flatten())
+        for sent, error in in_pieces(factors.view(-1, BLOCK), errors.view(-1, BLOCK)):
+            sent.sub_(unrotate(error))
+        return sums, factors

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from paceline.codecs.temporaries import CACHED_VALUES
 from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
@@ -16,7 +17,7 @@ from paceline.exchange.buckets import BucketSlice
 ORDERS = (2.0, math.inf)
 """The kinds of norm that can be measured."""
 
-_SHORT_VALUES, _CACHED_VALUES = 2**13, 2**18
+_SHORT_VALUES = 2**13
 _VECTOR_LANES = 64  # a multiple of any processor's
 
 
@@ -75,7 +76,7 @@ def _norm_of_part(values: Tensor, position: int, order: float) -> Tensor:
     """
     if order == 2 and values.is_cpu and values.dtype == torch.float32 and len(values) >= _SHORT_VALUES:
         estimate, added = float(vector_norm(values)) ** 2 * position / len(values), 0.0
-        for chunk in values.split(_CACHED_VALUES):
+        for chunk in values.split(CACHED_VALUES):
             earlier = values.new_tensor(math.sqrt((estimate + max(added, 0)) / _VECTOR_LANES))
             total = float(vector_norm(torch.cat([earlier.expand(_VECTOR_LANES), chunk])))
             added += total**2 - _VECTOR_LANES * float(earlier) ** 2
