@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paceline
-from paceline.exchange import factors
+from paceline.exchange import factors, linear_capture
 from tests.engine import harness
 from tests.engine.harness import STEPS, assert_same, train
 from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_collectives_as_on_nccl
@@ -183,7 +183,7 @@ def train_counting_products(names, prepare, held):
         counts = Counter()
         with (
             mock.patch.object(factors.torch.nn.functional, "pad", count(torch.nn.functional.pad, counts, "gathered")),
-            mock.patch.object(factors, "multiply", count(factors.multiply, counts, "local")),
+            mock.patch.object(linear_capture, "multiply", count(linear_capture.multiply, counts, "local")),
         ):
             results[name] = expected, train("paceline", loop, args, options | {"factors": True}, held), counts
     return results
@@ -191,7 +191,7 @@ def train_counting_products(names, prepare, held):
 
 def count(function, counts, name):
     def counted(*args, **kwargs):
-        counts[name] += "scale" not in kwargs  # A product with a scale is of an average.
+        counts[name] += 1
         return function(*args, **kwargs)
 
     return counted

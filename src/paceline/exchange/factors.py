@@ -4,22 +4,20 @@ The weight's gradient is the product of those two factors, which for a wide laye
 """
 
 import math
-import weakref
 from collections.abc import Mapping, Sequence, Set
-from types import MethodType
-from typing import Any, NamedTuple, TypeGuard
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from paceline import _torch
-from paceline._torch import checks
 from paceline.comm.channels import Collective
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
 from paceline.exchange.base import Context, Exchange, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.exchange.linear_capture import LinearCapture, capture_linears, multiply
 from paceline.plan.choice import max_factor_rows
 
 _MAX_FALLBACKS = 3  # One odd batch is no reason to give up.
@@ -41,15 +39,12 @@ class Factors(Exchange[FactoredGradient]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._captures = self._attach_captures()
-        self._hooks = [
-            capture.accumulator.register_hook(_torch.weak_hook(self._accumulated, index))
-            for index, capture in self._captures.items()
-        ]
         if self._captures:
             self._channel = context.comm.open_channel("factors")
             # NCCL could agree on the sizes only by way of the GPUs, for which the host would have to wait.
             self._between_hosts = context.comm.open_host_channel("factors") if context.comm.uses_nccl else None
         self._rows: dict[int, float] = {}  # the most that any rank had, when each weight was first seen
+        self._fallbacks = dict.fromkeys(self._captures, 0)  # steps in which the dense gradient had to be sent
         self._capturing = False
         self._outputs: Mapping[int, Tensor] = {}
         self._captured: dict[int, Tensor] = {}  # factors that make up the whole of this backward's gradient
@@ -118,7 +113,7 @@ class Factors(Exchange[FactoredGradient]):
             if rows <= capture.max_rows:
                 self._rows.setdefault(index, rows)
                 continue
-            capture.fallbacks += 1 if index in self._rows else _MAX_FALLBACKS
+            self._set_fallbacks(index, self._fallbacks[index] + (1 if index in self._rows else _MAX_FALLBACKS))
             if not capture.is_wanted and index in self._rows:
                 del self._rows[index]
                 self.context.warner.warn_once(
@@ -131,9 +126,7 @@ class Factors(Exchange[FactoredGradient]):
         names = self.context.names
         return {
             "factor_rows": {names[index]: rows for index, rows in self._rows.items()},
-            "factor_strikes": {
-                names[i]: capture.fallbacks for i, capture in self._captures.items() if capture.fallbacks
-            },
+            "factor_strikes": {names[index]: count for index, count in self._fallbacks.items() if count},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -141,28 +134,22 @@ class Factors(Exchange[FactoredGradient]):
             indices = {self.context.names[index]: index for index in self._captures}
             self._rows = {indices[name]: rows for name, rows in state["factor_rows"].items() if name in indices}
             for name, index in indices.items():
-                self._captures[index].fallbacks = state["factor_strikes"].get(name, 0)
+                self._set_fallbacks(index, state["factor_strikes"].get(name, 0))
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
         for capture in self._captures.values():
             capture.close()
 
-    def _attach_captures(self) -> dict[int, "LinearCapture"]:
-        context, captures = self.context, dict[int, LinearCapture]()
+    def _attach_captures(self) -> dict[int, LinearCapture]:
+        context = self.context
         # Between the GPUs of one host, NCCL sends a gradient sooner than factors could be copied out.
-        within_one_host = len(context.comm.hosts) == 1 and context.comm.uses_nccl
-        if not context.options.factors or within_one_host or not checks.support().factors:
+        if not context.options.factors or (len(context.comm.hosts) == 1 and context.comm.uses_nccl):
             return {}
-        indices = {id(tensor): index for index, tensor in enumerate(context.tensors)}
-        for layer in filter(_is_plain_linear, context.modules):
-            index = indices.get(id(layer.weight))
-            if index is not None and (max_rows := self._max_rows(index, context.compression.name)):
-                if index not in captures:
-                    captures[index] = LinearCapture(layer.weight, max_rows)
-                captures[index].attach(layer)
-        return dict(sorted(captures.items()))
+        max_rows = partial(self._max_rows, compression=context.compression.name)
+        return capture_linears(context, max_rows, self._accumulated, under_autocast=True)
+
+    def _set_fallbacks(self, index: int, count: int) -> None:
+        self._fallbacks[index], self._captures[index].is_wanted = count, count < _MAX_FALLBACKS
 
     def _max_rows(self, index: int, compression: str) -> int:
         weight, dense_bytes = self.context.tensors[index], self.context.link_bytes(compression)[index]
@@ -178,7 +165,6 @@ class Factors(Exchange[FactoredGradient]):
 
     @torch.no_grad()
     def _accumulated(self, index: int) -> None:
-        """Autograd has added all but the captured factors to the weight's gradient."""
         capture = self._captures[index]
         weight, factors = capture.weight, capture.take()
         if factors is None or not weight.requires_grad:  # It may have been frozen since the forward.
@@ -186,13 +172,10 @@ class Factors(Exchange[FactoredGradient]):
         # Zeros are what zero_grad(set_to_none=False) leaves.
         if self._capturing and (weight.grad is None or not weight.grad.any()):
             self._captured[index] = factors
-        if index in self._captured and index in self._outputs:
-            if weight.grad is None:
-                weight.grad = self._outputs[index].data
+        if index not in self._captured or index not in self._outputs:
+            capture.accumulate(factors)
         elif weight.grad is None:
-            weight.grad = multiply(factors, torch.empty_like(weight))
-        else:
-            multiply(factors, weight.grad, keep=True)
+            weight.grad = self._outputs[index].data
 
     def _maximise(self, values: Tensor, group: Group) -> Tensor:
         """`values` are on the host."""
@@ -215,134 +198,3 @@ class Factors(Exchange[FactoredGradient]):
         left, right = factors.tensor_split([len(average)], dim=1)
         if factors.isfinite().all() and (left.any(1) & right.any(1)).sum() > 1:
             self._compared.add(kind)
-
-
-def multiply(factors: Tensor, into: Tensor, *, scale: float = 1.0, keep: bool = False) -> Tensor:
-    """The weight gradient that `factors` stand for, written over `into` or added to it."""
-    outputs = len(into)
-    return into.addmm_(factors[:, :outputs].T, factors[:, outputs:], beta=int(keep), alpha=scale)
-
-
-class _Captured(list[Tensor]):
-    """One backward's factors. Unlike a plain list, it can be referred to weakly."""
-
-
-class LinearCapture:
-    """Takes one weight's factors out of backward, in place of their product, however many layers use the weight."""
-
-    def __init__(self, weight: Tensor, max_rows: int) -> None:
-        self.weight = weight
-        self.max_rows = max_rows
-        self.accumulator = _torch.accumulator_of(weight)
-        self.fallbacks = 0  # steps in which the dense gradient had to be sent
-        # By autograd's task, since one backward may run within another.
-        self._held: weakref.WeakValueDictionary[int, _Captured] = weakref.WeakValueDictionary()
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.fallbacks < _MAX_FALLBACKS
-
-    def attach(self, layer: nn.Linear) -> None:
-        _captures_by_layer[layer] = weakref.ref(self)
-        vars(layer)["forward"] = MethodType(forward, layer)
-
-    def close(self) -> None:
-        """From now on the layers compute their weight's gradient as usual, in graphs that exist already too."""
-        self.max_rows, self.accumulator = 0, None
-
-    def take(self) -> Tensor | None:
-        """The factors whose product the running backward has not added to the weight's gradient."""
-        held = self._held.pop(_torch.current_task_id(), None)
-        return None if not held else held[0] if len(held) == 1 else torch.cat(held)
-
-    def offer(self, inputs: Tensor, output_gradient: Tensor) -> bool:
-        """Whether the caller may leave out the weight's gradient."""
-        if self.accumulator is None:
-            return False
-        try:
-            if not _torch.will_run_node(self.accumulator):
-                return True  # Nobody asked for it.
-        except RuntimeError:
-            return False  # `autograd.grad` did, and hands it to the user.
-        held, weight = self._held_in_this_task(), self.weight
-        watched = torch.is_grad_enabled() or _torch.has_gradient_hooks(weight)
-        if watched or not self.is_wanted or sum(map(len, held)) + len(inputs) > self.max_rows:
-            return False
-        # A copy, since the loop may refill its batch while the factors are on their way.
-        held.append(torch.cat([output_gradient, inputs], dim=1).to(weight.dtype))
-        return True
-
-    def _held_in_this_task(self) -> list[Tensor]:
-        task_id = _torch.current_task_id()
-        if (held := self._held.get(task_id)) is None:
-            held = self._held[task_id] = _Captured()
-            # The task alone keeps them alive, so they go with it even if an exception ends it.
-            _torch.call_when_task_ends(held.clear)
-        return held
-
-
-def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether the module computes what `forward` below does, with a weight of its own."""
-    # A copy of a layer with a capture has one of these two as its own.
-    plain = MethodType(nn.Linear.forward, module), MethodType(forward, module)
-    if not isinstance(module, nn.Linear) or module.forward not in plain:
-        return False
-    weight = _torch.own_parameters(module).get("weight")
-    return type(weight) is nn.Parameter and weight.is_floating_point()
-
-
-# By identity, so that a copy of a layer, which gets the `forward` below too, has no capture.
-_captures_by_layer: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[LinearCapture]]" = weakref.WeakKeyDictionary()
-
-
-def forward(self: nn.Linear, input: Tensor) -> Tensor:
-    # Pickle finds a bound method again by its name, so a pickled layer comes back with torch's own.
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test that stands alone)
-        if not torch.compiler.is_compiling():
-            return _capturing_forward(self, input)
-    return functional.linear(input, self.weight, self.bias)
-
-
-def _capturing_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    capture = _captures_by_layer[layer]() if layer in _captures_by_layer else None
-    if capture is None or weight is not capture.weight or not _is_ordinary_training(inputs, weight, capture.max_rows):
-        return functional.linear(inputs, weight, bias)
-    rows = _autocast(inputs.reshape(-1, inputs.shape[-1]))
-    outputs: Tensor = _Linear.apply(rows, weight, None if bias is None else _autocast(bias), capture)
-    return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], outputs.shape[-1])
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    casts = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if casts else tensor
-
-
-def _is_ordinary_training(inputs: Tensor, weight: Tensor, max_rows: int) -> bool:
-    if not torch.is_grad_enabled() or not weight.requires_grad or torch.jit.is_tracing():
-        return False
-    if _torch.is_transforming():
-        return False
-    dense = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
-    return dense and inputs.dim() > 0 and inputs.shape[-1] > 0 and inputs.shape[:-1].numel() <= max_rows
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, capture: LinearCapture) -> Tensor:
-        # Not the weight as autocast wants it: a layer that is called many times would keep a copy for each.
-        ctx.save_for_backward(inputs, weight if ctx.needs_input_grad[0] else None)
-        ctx.capture = capture
-        return functional.linear(inputs, _autocast(weight), bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        needs_inputs, _, needs_bias, _ = ctx.needs_input_grad
-        return (
-            gradient @ weight.to(gradient.dtype) if needs_inputs else None,
-            None if ctx.capture.offer(inputs, gradient) else gradient.T @ inputs,
-            gradient.sum(0) if needs_bias else None,
-            None,
-        )

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from paceline import _torch
 from paceline.codecs import BLOCK
 from paceline.exchange.base import Context, Exchange
@@ -101,6 +103,10 @@ class Layout:
     @property
     def is_trying(self) -> bool:
         return self._tuner.is_trying
+
+    def place_of(self, index: int) -> Tensor:
+        """The tensor's view of its bucket."""
+        return self.buckets[self.bucket_of[index]].views[index].values
 
     def find_aliased(self, expected: int) -> list[int]:
         """The tensors whose view of their bucket has more than that many aliases."""
