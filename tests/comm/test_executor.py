@@ -52,6 +52,29 @@ def test_a_failure_ends_the_wait_for_a_message_that_never_comes():
         work.wait()
 
 
+def test_a_closed_executor_still_takes_in_its_messages():
+    polling, has_arrived, has_run = executor.PollingExecutor("report"), threading.Event(), threading.Event()
+    polling.submit_on_arrival(has_arrived.wait, has_run.set)
+    polling.close()
+    has_arrived.set()
+    assert has_run.wait(30)
+
+
+def test_a_wait_within_a_wait_runs_the_task_once():
+    polling, ran, interrupted = executor.PollingExecutor("report"), [], []
+
+    def interrupt_once(_seconds):
+        """As a signal's handler would."""
+        if not interrupted:
+            interrupted.append(True)
+            work.wait()
+        return True
+
+    work = polling.submit_on_arrival(interrupt_once, lambda: ran.append(True))
+    work.wait()
+    assert ran == [True]
+
+
 def drain_an_unread_failure():
     polling, has_arrived = executor.PollingExecutor("report"), threading.Event()
     polling.submit_on_arrival(has_arrived.wait, lambda: 1 / 0)

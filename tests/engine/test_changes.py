@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import paceline
 from paceline.engine.registry import engine_of
-from tests.engine.harness import STEPS, WIDTH, check, make_mlp, make_sgd, train
+from tests.engine.harness import STEPS, WIDTH, Run, check, make_mlp, make_sgd, train
 from tests.support.ranks import on_ranks, outcomes_on_ranks
 
 
@@ -91,6 +91,20 @@ def change_unannounced(run, how):
 @pytest.mark.parametrize("how", ["in evaluation mode", "beside others", "alone"])
 def test_a_change_that_shows_only_after_forward(how):
     check(change_unannounced, how, reference="oracle", overlaps=None, note=...)
+
+
+def insert_after_deleting_nothing():
+    run = Run("paceline", {})
+    model, optimizer, net = run.start()
+    del model[len(model) :]
+    run.step(net, optimizer)
+    model.insert(1, nn.Linear(WIDTH, WIDTH))
+    run.backward(net)
+    return model[1].weight.grad.clone()
+
+
+def test_a_layer_that_no_optimizer_has_is_averaged_after_an_empty_deletion():
+    assert torch.equal(*on_ranks(2, insert_after_deleting_nothing))
 
 
 class Tempered(nn.Module):

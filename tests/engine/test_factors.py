@@ -274,9 +274,18 @@ def freeze_between_forward_and_backward(run):
         optimizer.step()
 
 
+def convert_and_convert_back(run):
+    model, optimizer, net = run.start(Net())
+    for step in range(STEPS):
+        run.step(net, optimizer)
+        if step == 2:
+            model.wide.double().float()
+
+
 def train_as_ddp_cannot():
     harness.TINY_SLICE_BYTES = 2**16
     loops = [(plainly, (around_a_reentrant_checkpoint,)), (freeze_between_forward_and_backward, ())]
+    loops.append((convert_and_convert_back, ()))
     return [[train("paceline", *loop, {"factors": on}, held=False) for on in (True, False)] for loop in loops]
 
 

@@ -271,9 +271,7 @@ LAYER_VERSIONS = "_metadata"
 """The attribute of a module's state dict that holds the version of each layer."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_buffers")
-own_parameters_and_modules: Callable[[nn.Module], tuple[Mapping[str, Any], ...]] = operator.attrgetter(
-    "_parameters", "_modules"
-)
+own_modules: Callable[[nn.Module], Mapping[str, nn.Module | None]] = operator.attrgetter("_modules")
 
 
 def runs_module(frame: FrameType) -> bool:

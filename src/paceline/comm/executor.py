@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
@@ -239,23 +238,34 @@ class PollingExecutor(SerialExecutor):
 
     def __init__(self, kind: str) -> None:
         super().__init__(kind, None, threaded=False)
-        self._waiting: deque[tuple[_PolledWork, Task]] = deque()
+        self._tasks: dict[_PolledWork, Task] = {}
         self._running = threading.RLock()
 
     def submit_on_arrival(self, arrives_within: Callable[[float], bool], task: Task) -> Work:
-        work = _PolledWork(self, arrives_within)
-        self._unfinished.add(work)
-        self._waiting.append((work, task))
-        if self._failure is not None:
-            self.fail(self._failure)
+        with _submitting:
+            self._unfinished.add(work := _PolledWork(self, arrives_within))
+            self._tasks[work] = task
+            if self._failure is not None:
+                self.fail(self._failure)
         return work
 
     def run_through(self, last: Work, deadline: float) -> None:
-        with self._running:
-            while self._waiting and not last.future.done() and time.monotonic() < deadline:
-                if self._waiting[0][0].arrives_within(_SECONDS_BETWEEN_POLLS):
-                    self._complete((*self._waiting[0], self._kind, "", ()))
-                    self._waiting.popleft()
+        for work, task in self._tasks.copy().items():
+            while not last.future.done() and not work.arrives_within(_SECONDS_BETWEEN_POLLS):
+                if time.monotonic() > deadline:
+                    return
+            with self._running:
+                if last.future.done():
+                    return
+                if not work.future.done():  # Another thread, or a signal's handler, may have waited too.
+                    self._complete((work, task, self._kind, "", ()))
+                self._tasks.pop(work, None)
+
+    def close(self) -> None:
+        """Whoever frees a Gloo group waits for its messages, which the training thread must not."""
+        super().close()
+        if self._tasks:
+            threading.Thread(target=next(reversed(self._tasks)).join, name="paceline close", daemon=True).start()
 
 
 class _PolledWork(Work):

@@ -28,14 +28,7 @@ class Arrival(NamedTuple):
 
     def ends_within(self, seconds: float) -> bool:
         """Only for a collective of Gloo's: a message that times out would close its connection."""
-        for handle in self.handles.copy():
-            if seconds:
-                with suppress(RuntimeError):  # A timeout has no class of its own, and `wait` raises any other again.
-                    handle.wait(timedelta(seconds=seconds))
-                    continue
-            if not handle.is_completed():
-                return False
-        return True
+        return all(_ends_within(handle, seconds) for handle in self.handles.copy())  # Another thread may be waiting.
 
 
 class Group(abc.ABC):
@@ -211,7 +204,15 @@ class MessageGroup(Group):
 def _wait_for(messages: list[Any]) -> None:
     """Gloo lets a message be waited for only once."""
     while messages:
-        messages.pop(0).wait()
+        messages[0].wait()
+        del messages[0]
+
+
+def _ends_within(collective: Any, seconds: float) -> bool:
+    if seconds:  # To torch, zero means no limit.
+        with suppress(RuntimeError):  # A timeout has no class of its own, and the next wait raises any other again.
+            collective.wait(timedelta(seconds=seconds))
+    return bool(collective.is_completed())
 
 
 def _finish(work: Any) -> None:

@@ -113,7 +113,7 @@ class GradientSync:
 
     def before_optimizer_step(self) -> None:
         """The optimizer is about to use the last backward's gradients."""
-        # A conversion before backward would have lost an arrival, and one after it would have touched a gradient.
+        # Converting a module before backward would have lost an arrival, and after it would have touched a gradient.
         gradients, expected = self.step.sent_gradients, len(self._reducer.active)
         if gradients is None or len(self.step.arrivals) < expected or not gradients.are_all_guarded():
             self.hooks.check_parameters_unchanged()

@@ -57,7 +57,7 @@ class PendingGradients:
     def load_first_part(self, index: int) -> None:
         """A kept gradient may be in the bucket's memory, where autograd is yet to add to it."""
         gradient = self._parameters[index].grad
-        if gradient is not None and gradient.is_set_to(self.layout.place_of(index)):
+        if gradient is not None and self.layout.buckets[self.layout.bucket_of[index]].views[index].holds(gradient):
             if not self._can_guard or id(gradient) in self._aliased:
                 return
             gradient.data = gradient.data.clone()

@@ -40,6 +40,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+_guarded_classes: set[type[Tensor]] = set()
 _changing_class = threading.RLock()  # Any thread may read a weight.
 os.register_at_fork(
     before=_changing_class.acquire, after_in_parent=_changing_class.release, after_in_child=_changing_class.release
@@ -61,7 +62,9 @@ class bypassed:
 
 @cache
 def _guarded_class(plain: type[Tensor]) -> type[Tensor]:
-    return _torch.intercepting_class(plain, _on_use, _on_operator, grad=property(_get_grad, _set_grad, _delete_grad))
+    kind = _torch.intercepting_class(plain, _on_use, _on_operator, grad=property(_get_grad, _set_grad, _delete_grad))
+    _guarded_classes.add(kind)
+    return kind
 
 
 # `zero_grad` comes to these for every weight, and they take a tenth of the time of `_on_operator`.
@@ -136,11 +139,11 @@ class SharedGuard:
 
 
 def is_guarded(tensor: Tensor) -> bool:
-    return "_on_touch" in tensor.__dict__
+    return type(tensor) in _guarded_classes
 
 
 def are_guarded(tensors: Iterable[Tensor]) -> bool:
-    return all(hasattr(kind, "plain") for kind in set(map(type, tensors)))
+    return _guarded_classes.issuperset(map(type, tensors))
 
 
 def is_untouched(tensor: Tensor) -> bool:

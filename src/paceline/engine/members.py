@@ -55,9 +55,12 @@ class Members:
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
         # The modules' own dictionaries, which every step reads. Going by way of the modules takes twice as long.
-        self._registries = list(chain.from_iterable(map(_torch.own_parameters_and_modules, self.modules.values())))
-        self._buffer_registries = list(map(_torch.own_buffers, self.modules.values()))
-        self._in_model, self._in_optimizer = _values_of(self._registries), self._list_optimizer()
+        modules = self.modules.values()
+        self._registries = [*map(_torch.own_parameters, modules), *map(_torch.own_modules, modules)]
+        self._buffer_registries = list(map(_torch.own_buffers, modules))
+        # These get another dictionary at every `del`.
+        self._lists = [module for module in modules if isinstance(module, nn.Sequential | nn.ModuleList)]
+        self._in_model, self._in_optimizer = self._list_model(), self._list_optimizer()
         self._registered_buffers: list[Tensor | None] = []
         self._buffers: list[Tensor] = []
         self._module_ids = set(map(id, self.modules.values()))
@@ -116,7 +119,7 @@ class Members:
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
-        return self.has_optimizer_changed() or not are_identical(_values_of(self._registries), self._in_model)
+        return self.has_optimizer_changed() or not are_identical(self._list_model(), self._in_model)
 
     def has_optimizer_changed(self) -> bool:
         return not are_identical(self._list_optimizer(), self._in_optimizer)
@@ -137,6 +140,9 @@ class Members:
     def new_since(self, earlier: "Members") -> list[Tensor]:
         """The parameters that `earlier` lacks, or has in another shape."""
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
+
+    def _list_model(self) -> list[object]:
+        return [*map(_torch.own_modules, self._lists), *_values_of(self._registries)]
 
     def _list_optimizer(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else ()

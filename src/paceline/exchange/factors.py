@@ -146,7 +146,7 @@ class Factors(Exchange[FactoredGradient]):
         if not context.options.factors or (len(context.comm.hosts) == 1 and context.comm.uses_nccl):
             return {}
         max_rows = partial(self._max_rows, compression=context.compression.name)
-        return capture_linears(context, max_rows, self._accumulated, under_autocast=True)
+        return capture_linears(context, max_rows, self._accumulated)
 
     def _set_fallbacks(self, index: int, count: int) -> None:
         self._fallbacks[index], self._captures[index].is_wanted = count, count < _MAX_FALLBACKS

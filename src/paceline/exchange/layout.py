@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from paceline import _torch
 from paceline.codecs import BLOCK
 from paceline.exchange.base import Context, Exchange
@@ -88,7 +86,7 @@ class Layout:
         self.sliced_bytes, self._gather_share = sum(sent_bytes), context.topology.gather_share
         self._tuner = Tuner(sent_bytes, context.topology.channel_choices)
         self.tied = {number: each for number, each in enumerate(self.exchanges) if isinstance(each, TiedEmbeddings)}
-        # On a CPU, each thread's heap keeps the most working memory that it has ever needed.
+        # These always go on one channel, since each thread's heap keeps the most working memory that it has needed.
         self._fixed_channels = {
             position: max(context.topology.channel_choices) - 1
             for position, cut in enumerate(cuts)
@@ -103,10 +101,6 @@ class Layout:
     @property
     def is_trying(self) -> bool:
         return self._tuner.is_trying
-
-    def place_of(self, index: int) -> Tensor:
-        """The tensor's view of its bucket."""
-        return self.buckets[self.bucket_of[index]].views[index].values
 
     def find_aliased(self, expected: int) -> list[int]:
         """The tensors whose view of their bucket has more than that many aliases."""

@@ -1,4 +1,4 @@
-"""Takes the two factors of a Linear weight's gradient out of backward, so that paceline decides where to multiply."""
+"""Takes the two factors of a Linear weight's gradient out of backward, in place of their product."""
 
 import weakref
 from collections.abc import Callable
@@ -27,8 +27,8 @@ class _Captured(list[Tensor]):
 class LinearCapture:
     """Takes one weight's factors out of backward, in place of their product, however many layers use the weight."""
 
-    def __init__(self, weight: Tensor, max_rows: int, hook: Callable[..., None], *, under_autocast: bool) -> None:
-        self.weight, self.max_rows, self.under_autocast = weight, max_rows, under_autocast
+    def __init__(self, weight: Tensor, max_rows: int, hook: Callable[..., None]) -> None:
+        self.weight, self.max_rows = weight, max_rows
         self._accumulator = _torch.accumulator_of(weight)
         self._hook = self._accumulator.register_hook(hook)
         self.is_wanted = True
@@ -49,12 +49,12 @@ class LinearCapture:
         held = self._held.pop(_torch.current_task_id(), None)
         return None if not held else held[0] if len(held) == 1 else torch.cat(held)
 
-    def accumulate(self, factors: Tensor, place: Tensor | None = None) -> None:
-        """Add their product to the weight's gradient. If there is none yet, it is made in `place`."""
+    def accumulate(self, factors: Tensor) -> None:
+        """Add their product to the weight's gradient."""
         if self.weight.grad is not None:
             multiply(factors, self.weight.grad, keep=True)
         else:
-            self.weight.grad = multiply(factors, torch.empty_like(self.weight) if place is None else place.data)
+            self.weight.grad = multiply(factors, torch.empty_like(self.weight))
 
     def offer(self, inputs: Tensor, output_gradient: Tensor) -> bool:
         """Whether the caller may leave out the weight's gradient."""
@@ -62,7 +62,8 @@ class LinearCapture:
             return False
         try:
             if not _torch.will_run_node(self._accumulator):
-                return True  # Nobody asked for it.
+                # Nobody asked for it, unless a conversion has given the weight another accumulator.
+                return _torch.accumulator_of(self.weight) is self._accumulator
         except RuntimeError:
             return False  # `autograd.grad` did, and hands it to the user.
         held, weight = self._held_in_this_task(), self.weight
@@ -83,19 +84,19 @@ class LinearCapture:
 
 
 def capture_linears(
-    context: Context, max_rows: Callable[[int], int], on_accumulated: Callable[[int], None], *, under_autocast: bool
+    context: Context, max_rows: Callable[[int], int], on_accumulated: Callable[[int], None]
 ) -> dict[int, LinearCapture]:
-    """By index, for each weight that has no capture yet, and for which `max_rows` allows some.
+    """By index, for each weight for which `max_rows` allows some.
 
     The method `on_accumulated` is called once autograd has added all but the factors to that weight's gradient.
     """
     indices, captures = {id(tensor): index for index, tensor in enumerate(context.tensors)}, dict[int, LinearCapture]()
     for layer in filter(_is_plain_linear, context.modules if checks.support().factors else ()):
         index = indices.get(id(layer.weight))
-        if index is not None and _capture_of(layer) is None and (rows := max_rows(index)):
+        if index is not None and (rows := max_rows(index)):
             if index not in captures:
                 hook = _torch.weak_hook(on_accumulated, index)
-                captures[index] = LinearCapture(layer.weight, rows, hook, under_autocast=under_autocast)
+                captures[index] = LinearCapture(layer.weight, rows, hook)
             captures[index].attach(layer)
     return dict(sorted(captures.items()))
 
@@ -124,17 +125,12 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
 
 def _capturing_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    capture = _capture_of(layer)
+    capture = _captures_by_layer[layer]() if layer in _captures_by_layer else None
     if capture is None or weight is not capture.weight or not _is_ordinary_training(inputs, capture):
         return functional.linear(inputs, weight, bias)
     rows = _autocast(inputs.reshape(-1, inputs.shape[-1]))
     outputs: Tensor = _Linear.apply(rows, weight, None if bias is None else _autocast(bias), capture)
     return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], outputs.shape[-1])
-
-
-def _capture_of(layer: nn.Linear) -> LinearCapture | None:
-    capture = _captures_by_layer[layer]() if layer in _captures_by_layer else None
-    return capture if capture is not None and capture.max_rows else None
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -147,7 +143,7 @@ def _is_ordinary_training(inputs: Tensor, capture: LinearCapture) -> bool:
     weight = capture.weight
     if not torch.is_grad_enabled() or not weight.requires_grad or torch.jit.is_tracing():
         return False
-    if _torch.is_transforming() or (not capture.under_autocast and torch.is_autocast_enabled(weight.device.type)):
+    if _torch.is_transforming():
         return False
     dense = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
     return dense and inputs.dim() > 0 and inputs.shape[-1] > 0 and inputs.shape[:-1].numel() <= capture.max_rows

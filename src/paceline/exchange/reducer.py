@@ -21,7 +21,6 @@ from torch import Tensor
 from paceline.comm.channels import Channel, Collective
 from paceline.comm.executor import SerialExecutor, Work, finish_within, wait_for_all
 from paceline.comm.streams import DeviceEvent
-from paceline.exchange.large_linears import LargeLinears
 from paceline.exchange.layout import Layout, SliceSend, Timing
 from paceline.exchange.norms import SharedNorms
 from paceline.exchange.selector import ExchangeSelector
@@ -105,7 +104,7 @@ class Reduction:
 
     def average_of(self, index: int) -> Tensor:
         """Where the tensor's average is, once its bucket has been waited for."""
-        return self.layout.place_of(index)
+        return self.layout.buckets[self.layout.bucket_of[index]].views[index].values
 
     def is_exact(self, index: int) -> bool:
         return self.layout.exchanges[self.layout.bucket_of[index]].is_exact(index)
@@ -209,7 +208,7 @@ class Reducer:
         self.selector = selector
         self.layout: Layout | None = None
         self.active: Set[int] = frozenset(range(len(selector.context.tensors)))
-        self._comm, self._large_linears = selector.context.comm, LargeLinears(selector.context)
+        self._comm = selector.context.comm
         self._steps_in_layout = self._steps_untimed = self._steps_to_skip = 0
         self._timing: Timing | None = None
         self._own_tail_seconds = 0.0
@@ -268,12 +267,10 @@ class Reducer:
             outputs = {index: reduction.average_of(index) for index in indices}
         for exchange in self.selector.exchanges:
             exchange.begin_capture(outputs)
-        self._large_linears.use_buckets(None if reduction is None else reduction.layout)
 
     def end_capture(self) -> None:
         for exchange in self.selector.exchanges:
             exchange.end_capture()
-        self._large_linears.use_buckets(None)
 
     def measure_later(self, reduction: Reduction, began: DeviceEvent, ready: Mapping[int, DeviceEvent]) -> None:
         if reduction.is_timed:
@@ -294,4 +291,3 @@ class Reducer:
     def close(self) -> None:
         for exchange in self.selector.exchanges:
             exchange.close()
-        self._large_linears.close()
