@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -99,3 +100,18 @@ def count_sockets_and_threads(ranks_per_host):
 def test_each_of_eight_workers_holds_few_sockets_and_threads(ranks_per_host):
     sockets, threads = map(max, zip(*on_ranks(8, count_sockets_and_threads, ranks_per_host), strict=True))
     assert sockets <= 35 and threads <= 11
+
+
+def list_threads_that_wait_their_turn():
+    train_convolutions(Run("paceline", {}))
+    names = {thread.native_id: thread.name.rstrip(" 0123456789") for thread in threading.enumerate()}
+    return {
+        names.get(int(thread.name)) or (thread / "comm").read_text().strip()
+        for thread in Path("/proc/self/task").iterdir()
+        if os.sched_getscheduler(int(thread.name)) == os.SCHED_BATCH
+    }
+
+
+def test_on_a_cpu_the_threads_that_move_gradients_do_not_interrupt_the_training():
+    for names in on_ranks(2, list_threads_that_wait_their_turn):
+        assert {"gloo_tcp_loop", "paceline exchange", "paceline update"} <= names and "MainThread" not in names

@@ -18,6 +18,7 @@ from paceline.comm import streams
 from paceline.comm.channels import Channel, HostChannel
 from paceline.comm.executor import PollingExecutor, SerialExecutor
 from paceline.comm.groups import CollectiveGroup, Group, MessageGroup, NcclGroup
+from paceline.comm.scheduling import schedule_gloo_as_batch
 from paceline.comm.watchdog import StepWatchdog
 from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
@@ -84,6 +85,8 @@ class Communicator:
         self.watchdog = StepWatchdog(self._store, self.rank, self.world_size, self._fail, on_nccl=self.has_nccl)
         self.control = self.open_host_channel("report")
         """For small messages between the hosts' CPUs."""
+        if not self.on_gpu:
+            schedule_gloo_as_batch()
 
     def open_channel(self, kind: str, ranks: Sequence[int] | None = None) -> Channel:
         """For tensors on the model's device."""

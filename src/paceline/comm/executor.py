@@ -20,6 +20,7 @@ from paceline import telemetry
 from paceline._torch import patches
 from paceline._torch.patches import Patches
 from paceline.comm import streams
+from paceline.comm.scheduling import schedule_as_batch
 from paceline.comm.streams import DeviceEvent
 from paceline.runtime import process
 
@@ -186,6 +187,8 @@ class SerialExecutor:
     def _serve(self, queue: "SimpleQueue[_Entry | None]") -> None:
         if self._stream is not None:
             self._cuda.set_device(self._stream.device)  # A thread starts on GPU 0, and would open a context there.
+        elif self._device is not None:
+            schedule_as_batch(threading.get_native_id())
         while entry := queue.get():
             self._complete(entry)
             del entry  # A task's tensors must not outlive it.
