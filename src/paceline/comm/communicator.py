@@ -18,12 +18,12 @@ from paceline.comm import streams
 from paceline.comm.channels import Channel, HostChannel
 from paceline.comm.executor import PollingExecutor, SerialExecutor
 from paceline.comm.groups import CollectiveGroup, Group, MessageGroup, NcclGroup
-from paceline.comm.scheduling import schedule_gloo_as_batch
 from paceline.comm.watchdog import StepWatchdog
 from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
 from paceline.runtime.collectives import keep_in_forks
 from paceline.runtime.job import identify_machine
+from paceline.runtime.scheduling import schedule_gloo_as_batch
 from paceline.server import server_count
 
 Partition = tuple[tuple[int, ...], ...]

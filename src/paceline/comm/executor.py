@@ -20,9 +20,9 @@ from paceline import telemetry
 from paceline._torch import patches
 from paceline._torch.patches import Patches
 from paceline.comm import streams
-from paceline.comm.scheduling import schedule_as_batch
 from paceline.comm.streams import DeviceEvent
 from paceline.runtime import process
+from paceline.runtime.scheduling import schedule_as_batch
 
 Task = Callable[[], object]
 
@@ -188,7 +188,7 @@ class SerialExecutor:
         if self._stream is not None:
             self._cuda.set_device(self._stream.device)  # A thread starts on GPU 0, and would open a context there.
         elif self._device is not None:
-            schedule_as_batch(threading.get_native_id())
+            schedule_as_batch()
         while entry := queue.get():
             self._complete(entry)
             del entry  # A task's tensors must not outlive it.

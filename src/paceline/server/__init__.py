@@ -22,6 +22,7 @@ from paceline.errors import InputError, PacelineError, PeerLostError
 from paceline.runtime import interfaces, process, sitehook
 from paceline.runtime.job import Job, init
 from paceline.runtime.process import at_exit, uncaught_exception
+from paceline.runtime.scheduling import schedule_as_batch
 from paceline.runtime.store_gate import SECRET_VARIABLE
 from paceline.server.client import Client, ServerAddress
 from paceline.server.server import Server, make_token, sign, token_hash
@@ -178,6 +179,7 @@ def _join_workers(job: Job) -> Client:
         ]
 
     def serve() -> None:
+        schedule_as_batch()
         with suppress(PacelineError):  # The worker's client raises the same error.
             server.run(lambda rank, world_size: hashes[rank] if world_size == job.world_size else "")
 
@@ -231,6 +233,7 @@ def serve() -> None:
     secret, (host, port) = _require_variable(SECRET_VARIABLE), _master_address()
     torch.set_num_threads(1)  # Slices are too small to gain from more threads.
     process.keep_freed_memory()
+    schedule_as_batch()
     _await_rendezvous(host, port, index)
     server, announcement = _open_server(f"server {index}", host)
     text = announcement.signed(secret).encode()
