@@ -12,7 +12,8 @@ import time
 import torch
 import torchvision
 
-from paceline.engine.consistency import steps_between_checks, summarise
+from paceline.engine.consistency import steps_between_checks
+from paceline.engine.digests import summarise_all
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", default="resnet50")
@@ -32,7 +33,7 @@ def step():
 
 
 def digest():
-    torch.stack([summarise(parameter) for parameter in model.parameters()])
+    summarise_all(list(model.parameters()))
 
 
 def best_seconds(function):

@@ -13,7 +13,7 @@ from paceline.comm.channels import Channel, HostChannel
 from paceline.comm.communicator import Communicator
 from paceline.comm.executor import Work
 from paceline.engine import aliases, guard
-from paceline.engine.consistency import summarise
+from paceline.engine.digests import summarise
 from paceline.engine.hooks import NextForward
 from paceline.engine.members import Members, are_identical
 from paceline.engine.metadata import BufferWrites

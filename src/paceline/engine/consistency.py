@@ -3,19 +3,17 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from paceline.comm.channels import HostChannel
 from paceline.comm.executor import Work
-from paceline.engine import guard
+from paceline.engine import digests, guard
 from paceline.errors import InputError, PacelineError
 from paceline.runtime.collectives import checksum
 
 _EARLY_CHECK = 10  # most mistakes show from the start
-_CHUNK_VALUES = 2**16
 # Processors of different kinds round an update differently, and some optimizers compute in bfloat16.
 _WIDEST_TOLERANCE = 1e-2
 
@@ -29,27 +27,6 @@ def read_step_count(variable: str, default: int) -> int:
 
 def steps_between_checks() -> int:
     return read_step_count("PACELINE_CHECK_EVERY", 200)
-
-
-def summarise(tensor: Tensor) -> Tensor:
-    """A fixed random projection and the norm. Two tensors' projections differ by about the distance between them."""
-    values = tensor.detach().reshape(-1)
-    values = torch.view_as_real(values).flatten() if values.is_complex() else values
-    direction = _direction(values.device)
-    totals = []
-    # A CPU gains from keeping a chunk in its cache, and a GPU from few kernels.
-    for chunk in values.split(len(direction)):
-        wide = chunk.double()
-        totals += [wide @ direction[: len(wide)], wide @ wide]
-    projection, squares = torch.stack(totals).view(-1, 2).sum(0).nan_to_num(0, 0, 0)
-    return torch.stack([projection, squares.sqrt()])
-
-
-@cache
-def _direction(device: torch.device) -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(0)
-    uniform = torch.rand(_CHUNK_VALUES, dtype=torch.float64, device="cpu", generator=generator)
-    return ((uniform - 0.5) * math.sqrt(12)).to(device).repeat(1 if device.type == "cpu" else 16)
 
 
 class ConsistencyCheck:
@@ -86,8 +63,8 @@ class ConsistencyCheck:
         if self._due:
             self._due = False
             with guard.bypassed():
-                zeros = torch.zeros(2, dtype=torch.float64, device=self._parameters[0].device)
-                self._taken = torch.stack([summarise(p) if p.requires_grad else zeros for p in self._parameters])
+                nothing = torch.zeros(1, device=self._parameters[0].device)
+                self._taken = digests.summarise_all([p if p.requires_grad else nothing for p in self._parameters])
 
     def _compare(self, extremes: list[list[float]]) -> None:
         *rows, (processor, _, least_processor) = extremes
@@ -95,7 +72,9 @@ class ConsistencyCheck:
             size = self._largest_norms[index] = max(self._largest_norms[index], norm)
             if not (gap := greatest + negated_least):
                 continue
-            rounding = 4 * torch.finfo(self._parameters[index].dtype).eps * math.sqrt(self._backwards)
+            parameter = self._parameters[index]
+            rounding = 4 * torch.finfo(parameter.dtype).eps * math.sqrt(self._backwards)
+            rounding += digests.ROUNDING * torch.finfo(digests.summed_type(parameter)).eps
             tolerance = min(rounding, _WIDEST_TOLERANCE) if processor == -least_processor else _WIDEST_TOLERANCE
             if gap > tolerance * size:
                 raise PacelineError(
