@@ -211,7 +211,7 @@ def _wait_for(messages: list[Any]) -> None:
 def _ends_within(collective: Any, seconds: float) -> bool:
     if seconds:  # To torch, zero means no limit.
         with suppress(RuntimeError):  # A timeout has no class of its own, and the next wait raises any other again.
-            collective.wait(timedelta(seconds=seconds))
+            return bool(collective.wait(timedelta(seconds=seconds)))
     return bool(collective.is_completed())
 
 
