@@ -7,7 +7,7 @@ has read keeps the norm that the others know, unless the loop has changed it.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -22,18 +22,25 @@ class GradientNorms:
     """`asked` collects the orders of the norms that the loop wants, so that later steps can measure them."""
 
     def __init__(self, shared: SharedNorms | None, gradients: Mapping[int, Tensor | None], asked: set[float]) -> None:
-        self._shared, self._asked = shared, asked
-        self._gradients = {index: gradient for index, gradient in gradients.items() if gradient is not None}
-        self._indices = {id(gradient): index for index, gradient in self._gradients.items()}
+        self._shared, self._given, self._asked = shared, gradients, asked
         self._factors: defaultdict[int, tuple[Tensor, ...]] = defaultdict(tuple)
         self._unknown: set[int] = set()
         self._when_read: dict[int, Tensor] = {}  # torch's own norm of each gradient, which shows a later change
+
+    @cached_property
+    def _gradients(self) -> dict[int, Tensor]:
+        return {index: gradient for index, gradient in self._given.items() if gradient is not None}
+
+    @cached_property
+    def _indices(self) -> dict[int, int]:
+        """Made on demand, since many loops ask for no norm."""
+        return {id(gradient): index for index, gradient in self._gradients.items()}
 
     def includes(self, tensor: Tensor | None) -> bool:
         return id(tensor) in self._indices
 
     def close(self) -> None:
-        self._gradients, self._indices = {}, {}
+        self._given, self._gradients, self._indices = {}, {}, {}
 
     def before_read(self, gradients: Iterable[Tensor | None]) -> None:
         """Their averages are complete, and the loop is about to get at them."""
