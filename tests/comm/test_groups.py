@@ -1,7 +1,9 @@
+import signal
 import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import paceline
 from paceline.comm import groups
@@ -43,3 +45,29 @@ def test_collectives_by_messages_also_where_groups_share_connections(world_size)
                 everyone = torch.stack([values_of(other, size) for other in range(world_size)])
                 assert torch.equal(gathered, everyone) and torch.equal(summed, everyone.sum(0))
                 assert torch.equal(sent, everyone[0]) and (rank or torch.equal(reduced, summed))
+
+
+def be_interrupted_in_a_wait():
+    def interrupt():
+        signal.raise_signal(signal.SIGUSR1)
+        dist.barrier()
+
+    def handle(*_arguments):
+        raise RuntimeError("from the handler")
+
+    signal.signal(signal.SIGUSR1, handle)
+    rank = paceline.init().rank
+    group = groups.CollectiveGroup(dist.new_group(backend="gloo"))
+    if rank:
+        dist.barrier()
+        return group.all_gather(torch.tensor([rank])).tolist()
+    arrival = group.start_all_gather(torch.tensor([rank]))
+    (timer := threading.Timer(0.5, interrupt)).start()
+    with pytest.raises(RuntimeError, match="from the handler"):
+        arrival.ends_within(30)
+    timer.join()
+    return arrival.wait().tolist()
+
+
+def test_an_error_that_a_signals_handler_raises_in_a_wait_is_not_taken_for_a_timeout():
+    assert on_ranks(2, be_interrupted_in_a_wait) == [[[0], [1]]] * 2

@@ -13,8 +13,8 @@ def random_like(shape, seed, dtype=torch.float32):
 
 
 def relative_gap(first, second):
-    (projection, size), (other, _) = digests.summarise_all([first, second]).tolist()
-    return abs(projection - other) / size
+    (projection, norm, _), (other, *_) = digests.summarise_all([first, second]).tolist()
+    return abs(projection - other) / norm
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -22,7 +22,9 @@ def relative_gap(first, second):
 def test_a_digest_rounds_no_more_than_it_says(shape, dtype):
     for seed in range(4):
         weight = (random_like(shape, seed) + seed % 2).to(dtype)
-        assert relative_gap(weight, weight.double()) <= digests.ROUNDING / 2 * torch.finfo(torch.float32).eps
+        (projection, norm, rounding), (exact, *_) = digests.summarise_all([weight, weight.double()]).tolist()
+        assert abs(projection - exact) <= rounding / 2 < 1e-4 * norm
+        assert norm == pytest.approx(weight.double().norm().item(), rel=0.02)
 
 
 def with_one_value_changed(weight, seed):
@@ -41,8 +43,9 @@ def with_one_value_changed(weight, seed):
         lambda weight, seed: weight.roll(seed, 1),
     ],
 )
-def test_projections_differ_by_about_the_distance(change):
-    weight = random_like((512, 1024), 0)
+@pytest.mark.parametrize("mean", [0, 1])
+def test_projections_differ_by_about_the_distance(change, mean):
+    weight = random_like((512, 1024), 0) + mean
     others = [change(weight, seed) for seed in range(1, 33)]
     ratios = torch.tensor([relative_gap(weight, other) * weight.norm() / weight.dist(other) for other in others])
     assert 0.5 < ratios.square().mean().sqrt() < 2

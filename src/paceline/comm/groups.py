@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -205,13 +204,16 @@ def _wait_for(messages: list[Any]) -> None:
     """Gloo lets a message be waited for only once."""
     while messages:
         messages[0].wait()
-        del messages[0]
+        del messages[:1]  # A signal's handler may have waited for them meanwhile.
 
 
 def _ends_within(collective: Any, seconds: float) -> bool:
     if seconds:  # To torch, zero means no limit.
-        with suppress(RuntimeError):  # A timeout has no class of its own, and the next wait raises any other again.
+        try:
             return bool(collective.wait(timedelta(seconds=seconds)))
+        except RuntimeError as error:  # A timeout has no class of its own, and the next wait raises any other again.
+            if error.__traceback__ and error.__traceback__.tb_next:  # Python code raised it: a signal's handler.
+                raise
     return bool(collective.is_completed())
 
 

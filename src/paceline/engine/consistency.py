@@ -52,7 +52,7 @@ class ConsistencyCheck:
             self._compare(message.tolist())
         self.take_digest()
         if self._taken is not None:
-            rows = torch.cat([self._taken.cpu(), torch.tensor([[_processor(self._taken.device), 0]], device="cpu")])
+            rows = torch.cat([self._taken.cpu(), torch.tensor([[_processor(self._taken.device), 0, 0]], device="cpu")])
             extremes, self._taken = torch.cat([rows, -rows[:, :1]], dim=1), None
             self._sent = self._channel.maximise(extremes), extremes
         self._backwards += 1
@@ -67,16 +67,14 @@ class ConsistencyCheck:
                 self._taken = digests.summarise_all([p if p.requires_grad else nothing for p in self._parameters])
 
     def _compare(self, extremes: list[list[float]]) -> None:
-        *rows, (processor, _, least_processor) = extremes
-        for index, (greatest, norm, negated_least) in enumerate(rows):
+        *rows, (processor, *_, least_processor) = extremes
+        for index, (greatest, norm, digest_rounding, negated_least) in enumerate(rows):
             size = self._largest_norms[index] = max(self._largest_norms[index], norm)
-            if not (gap := greatest + negated_least):
+            if (gap := greatest + negated_least) <= digest_rounding:
                 continue
-            parameter = self._parameters[index]
-            rounding = 4 * torch.finfo(parameter.dtype).eps * math.sqrt(self._backwards)
-            rounding += digests.ROUNDING * torch.finfo(digests.summed_type(parameter)).eps
+            rounding = 4 * torch.finfo(self._parameters[index].dtype).eps * math.sqrt(self._backwards)
             tolerance = min(rounding, _WIDEST_TOLERANCE) if processor == -least_processor else _WIDEST_TOLERANCE
-            if gap > tolerance * size:
+            if gap - digest_rounding > tolerance * size:
                 raise PacelineError(
                     f"the replicas have diverged: in step {self._backwards - 1}, {self._names[index]} differed between "
                     f"ranks by about {gap / size:.0e} of its size. Look for a change to weights, gradients, the "

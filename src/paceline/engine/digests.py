@@ -1,7 +1,4 @@
-"""Two numbers for a tensor: a fixed random projection, and its size.
-
-Two tensors' projections differ by about the distance between them.
-"""
+"""A fixed random projection of a tensor, and its norm. Two tensors' projections differ by about their distance."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +6,17 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-ROUNDING = 16
-"""How far `summarise_all` may put a projection off, as a multiple of the size and of `summed_type`'s precision."""
+from paceline.codecs.temporaries import in_pieces
 
 _CHUNK_VALUES = 2**16
 _COLUMNS = 2039  # a prime, so that a column cuts across a tensor's own rows and columns
+_ROUNDING = 16  # of a projection of sums, at most, as a multiple of their norm and of their precision
 
 
 def summarise(tensor: Tensor) -> Tensor:
-    """The size is the norm, and both numbers are as precise as float64."""
+    """As precise as float64."""
     direction, totals = _direction(tensor.device), []
     for chunk in _real_values(tensor).split(len(direction)):
         wide = chunk.double()
@@ -28,22 +26,23 @@ def summarise(tensor: Tensor) -> Tensor:
 
 
 def summarise_all(tensors: Sequence[Tensor]) -> Tensor:
-    """A row for each, from one pass over its memory: it is laid out in rows, and only their sum is summarised.
+    """A row for each, which also says how far rounding may have put the projection off.
 
-    The size is about the norm, or more for a large tensor whose mean is far from zero.
+    This is several times faster: a tensor is laid out in rows, and only their sum is projected.
     """
     device = tensors[0].device
     sums = torch.zeros(len(tensors), _COLUMNS, dtype=torch.float64, device=device)
+    norms, roundings = [], []
     for values, own in zip(map(_real_values, tensors), sums, strict=True):
-        rows, left_over = divmod(len(values), _COLUMNS)
-        if rows:
-            own.copy_(values[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0, dtype=summed_type(values)))
-        own[:left_over].add_(values[rows * _COLUMNS :])
-    return torch.stack([sums @ _direction(device)[:_COLUMNS], sums.norm(dim=1)], dim=1).nan_to_num(0, 0, 0)
-
-
-def summed_type(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+        rows, dtype = len(values) // _COLUMNS, torch.promote_types(values.dtype, torch.float32)
+        for (piece,) in in_pieces(values[: rows * _COLUMNS].view(rows, _COLUMNS)) if rows else ():
+            own.add_(piece.sum(0, dtype=dtype))
+        own[: len(values) % _COLUMNS].add_(values[rows * _COLUMNS :])
+        norms.append(vector_norm(values))
+        roundings.append(_ROUNDING * torch.finfo(dtype).eps)
+    rounding = vector_norm(sums, dim=1) * sums.new_tensor(roundings)
+    columns = sums @ _direction(device)[:_COLUMNS], torch.stack(norms).double(), rounding
+    return torch.stack(columns, dim=1).nan_to_num(0, 0, 0)
 
 
 def _real_values(tensor: Tensor) -> Tensor:
