@@ -7,7 +7,9 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -94,7 +96,7 @@ def receive_a_failure_and_its_consequence_at_once():
     client, blocked, unblock = job_client(), threading.Event(), threading.Event()
     if kv.rank == 0:
         barrier = client.barrier("barrier")
-        client.connection.submit(Call(0, {"op": "hello"}, (), lambda *_: (blocked.set(), unblock.wait(60)), print))
+        client.connection.submit([Call(0, {"op": "hello"}, (), lambda *_: (blocked.set(), unblock.wait(60)), print)])
         blocked.wait(60)
     dist.barrier()
     if kv.rank == 1:
@@ -107,6 +109,27 @@ def receive_a_failure_and_its_consequence_at_once():
 def test_the_error_gives_the_reason_why_a_worker_left():
     with running(2, 1, receive_a_failure_and_its_consequence_at_once) as job:
         assert job.outcome(0) == "rank 0 lost its connection to the job: the true cause."
+
+
+def lose_a_server_with_calls_unsent():
+    client, taken, failed = job_client(), [], SimpleQueue()
+
+    def make_call(number):
+        taken.append(number)
+        return Call(0, {"op": "hello"}, [np.zeros(2**18, np.uint8)], print, lambda _: failed.put(number))
+
+    os.kill(server_pids()[0], signal.SIGSTOP)
+    client.connection.submit(map(make_call, range(100)))
+    time.sleep(0.5)
+    taken_while_stopped = len(taken)
+    os.kill(server_pids()[0], signal.SIGKILL)
+    return taken_while_stopped, sorted(failed.get(timeout=60) for _ in range(100))
+
+
+def test_calls_are_made_only_as_they_are_sent_and_the_unsent_ones_fail_too():
+    with running(1, 1, lose_a_server_with_calls_unsent) as job:
+        taken, failed = job.outcome(0)
+    assert taken <= 5 and failed == list(range(100))
 
 
 def wait_for_each_other():

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -30,9 +30,18 @@ class SliceRequest(NamedTuple):
     on_reply: OnReply
 
 
+class Requests(NamedTuple):
+    """All of one operation's."""
+
+    each: Iterable[SliceRequest]
+    """Is read on the connection's thread, as they are sent."""
+    length: int
+    priority: float = 0
+
+
 @dataclass(eq=False)
 class _Operation:
-    requests: list[SliceRequest]
+    requests: Requests
     writes: bool
     reads: bool
     future: Future[None]
@@ -58,14 +67,12 @@ class KeyQueue:
         self._timed_out: Future[None] | None = None
         self._error: Exception | None = None
 
-    def add(
-        self, requests: list[SliceRequest], *, writes: bool, reads: bool, staged: Future[None] | None = None
-    ) -> Future[None]:
+    def add(self, requests: Requests, *, writes: bool, reads: bool, staged: Future[None] | None = None) -> Future[None]:
         with self._lock:
             if self._error:  # It may come from a push that nobody waited for.
                 raise PacelineError(str(self._error)) from self._error
-            operation = _Operation(requests, writes, reads, self._client.new_future(), len(requests), staged)
-            if not requests:
+            operation = _Operation(requests, writes, reads, self._client.new_future(), requests.length, staged)
+            if not requests.length:
                 operation.future.set_result(None)
                 return operation.future
             self._waiting.append(operation)
@@ -99,10 +106,12 @@ class KeyQueue:
             operation = self._waiting.popleft()
             self._waiting_writes -= operation.writes
             self._running.append(operation)
-            requests, operation.requests = operation.requests, []
-            handle = partial(self._on_reply, operation)
-            calls = [Call(p.server, p.header, p.payloads, partial(handle, p.on_reply), self._fail) for p in requests]
-            self._client.connection.submit(*calls)
+            calls = map(partial(self._make_call, operation), operation.requests.each)
+            self._client.connection.submit(calls, operation.requests.priority)
+
+    def _make_call(self, operation: _Operation, request: SliceRequest) -> Call:
+        on_reply = partial(self._on_reply, operation, request.on_reply)
+        return Call(request.server, request.header, request.payloads, on_reply, self._fail)
 
     def _may_start(self, operation: _Operation) -> bool:
         if (staged := operation.staged) is not None and not (staged.done() and staged.exception() is None):

@@ -5,7 +5,7 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from paceline.errors import InputError
 from paceline.kvstore.arguments import Key, TensorSpec
 from paceline.kvstore.coordinator import Coordinator
 from paceline.kvstore.gpu_copies import GpuCopier
-from paceline.kvstore.key_queue import KeyQueue, OnReply, SliceRequest
+from paceline.kvstore.key_queue import KeyQueue, OnReply, Requests, SliceRequest
 from paceline.kvstore.storage import OptimizerConfig, Pending, Push, SavedValue
 from paceline.server import Client, job_client, mxnet_2bit, wait_for_workers
 from paceline.server.mxnet_2bit import Quantized
@@ -125,7 +125,7 @@ class RemoteStorage:
         remote = self._find(key)
         header = {"op": "push", "priority": priority, "pull": bool(outs), "after": remote.queue.pushes + 1}
         header |= {"num_update": push.num_update, "optimizer": push.config}
-        payloads: list[list[Payload]]
+        payloads: Iterable[Sequence[Payload]]
         staged = None
         if isinstance(push.total, Quantized):
             codes, header["threshold"] = push.total.codes.cpu().flatten(), push.total.threshold
@@ -135,7 +135,7 @@ class RemoteStorage:
                 total, staged = self._gpu_copier.copy_to_host(push.total if push.zero_copy else push.total.clone())
             else:
                 total = remote.ready_to_send(push.total, push.zero_copy)
-            payloads = [[part] for part in _split(total, remote.slices)]
+            payloads = zip(_split(total, remote.slices))
         pending = self._exchange(key, header, payloads, outs, staged)
         remote.queue.pushes += 1
         if remote.queue.pushes > self._steps:
@@ -150,7 +150,7 @@ class RemoteStorage:
     def pull(self, key: Key, outs: list[Tensor], priority: float) -> list[Pending]:
         remote = self._find(key)
         header = {"op": "pull", "priority": priority, "after": remote.queue.pushes}
-        return self._exchange(key, header, [[] for _ in remote.slices], outs)
+        return self._exchange(key, header, [()] * len(remote.slices), outs)
 
     def pull_rows(self, key: Key, rows: Tensor, deliver: Callable[[Tensor], None], priority: float) -> list[Pending]:
         (shape, dtype), slices, queue, _ = self._find(key)
@@ -166,7 +166,7 @@ class RemoteStorage:
                 on_reply = partial(self._receive, key, as_bytes(found[low:high, column : column + columns]))
                 wanted = as_bytes(rows[low:high] - first_row)
                 requests.append(self._request(span, header, [wanted], on_reply))
-        future = queue.add(requests, writes=False, reads=True)
+        future = queue.add(Requests(requests, len(requests), priority), writes=False, reads=True)
         return [self._pending(future, key, lambda: deliver(found.view(len(rows), *shape[1:])))]
 
     def save(self, config: Mapping[Key, OptimizerConfig], *, with_values: bool) -> dict[Key, SavedValue]:
@@ -180,7 +180,7 @@ class RemoteStorage:
             _, slices, queue, _ = self._find(key)
             header = {"op": "save", "after": queue.pushes, "with_value": with_values, "optimizer": config[key]}
             requests = [self._request(span, header, (), partial(keep, key, span)) for span in slices]
-            futures[key] = queue.add(requests, writes=False, reads=True)
+            futures[key] = queue.add(Requests(requests, len(requests)), writes=False, reads=True)
         saved_values = {}
         for key, future in futures.items():
             self._coordinator.wait(future, f"key {key!r}")
@@ -221,18 +221,15 @@ class RemoteStorage:
 
     def _write(self, key: Key, header: Header, tensors: list[Tensor]) -> None:
         _, slices, queue, _ = self._find(key)
-        cut = [_split(tensor, slices) for tensor in tensors]
-        requests = [
-            self._request(span, header, [parts[index] for parts in cut], lambda *_: None)
-            for index, span in enumerate(slices)
-        ]
-        queue.add(requests, writes=True, reads=False)
+        cut = zip(slices, *(_split(tensor, slices) for tensor in tensors), strict=True)
+        requests = (self._request(span, header, parts, lambda *_: None) for span, *parts in cut)
+        queue.add(Requests(requests, len(slices)), writes=True, reads=False)
 
     def _exchange(
         self,
         key: Key,
         header: Header,
-        payloads: list[list[Payload]],
+        payloads: Iterable[Sequence[Payload]],
         outs: list[Tensor],
         staged: Future[None] | None = None,
     ) -> list[Pending]:
@@ -242,10 +239,11 @@ class RemoteStorage:
         is_staging = target is None
         if target is None:
             target = streams.pinned_like(outs[0]) if outs else torch.empty(0, dtype=dtype, device="cpu")
-        memory, requests = as_bytes(target), []
-        for span, payload in zip(slices, payloads, strict=True):
-            on_reply = partial(self._receive, key, memory[span.start * dtype.itemsize : span.stop * dtype.itemsize])
-            requests.append(self._request(span, header, payload, on_reply))
+        each = (
+            self._request(span, header, payload, partial(self._receive, key, memory))
+            for span, payload, memory in zip(slices, payloads, _split(target, slices), strict=True)
+        )
+        requests = Requests(each, len(slices), header["priority"])
 
         def fill_others() -> None:
             for out in outs:
@@ -280,9 +278,9 @@ class RemoteStorage:
                 self._coordinator.wait(future, f"key {key!r}")
 
 
-def _split(tensor: Tensor, slices: list[SliceRange]) -> list[Payload]:
+def _split(tensor: Tensor, slices: list[SliceRange]) -> Iterator[np.ndarray]:
     memory, size = as_bytes(tensor.cpu().contiguous()), tensor.element_size()
-    return [memory[span.start * size : span.stop * size] for span in slices]
+    return (memory[span.start * size : span.stop * size] for span in slices)
 
 
 def _assemble(

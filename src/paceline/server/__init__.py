@@ -3,6 +3,7 @@
 This module starts servers and connects workers to them. Each server announces itself in the job's rendezvous store.
 """
 
+import gc
 import ipaddress
 import json
 import os
@@ -233,6 +234,7 @@ def serve() -> None:
     secret, (host, port) = _require_variable(SECRET_VARIABLE), _master_address()
     torch.set_num_threads(1)  # Slices are too small to gain from more threads.
     process.keep_freed_memory()
+    gc.freeze()  # A search of torch's objects for garbage would hold up every worker.
     schedule_as_batch()
     _await_rendezvous(host, port, index)
     server, announcement = _open_server(f"server {index}", host)

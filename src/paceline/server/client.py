@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +25,7 @@ from paceline.server.wire import (
     MAX_FRAME_BYTES,
     Header,
     Message,
+    Outgoing,
     Payload,
     PrioritySocket,
     as_bytes,
@@ -66,7 +67,7 @@ class Connection:
         self._socket = PrioritySocket(self._context, shared_queue=True)
         self._monitor = self._socket.router.get_monitor_socket(_FAILURE_EVENTS)
         self._connected = set(range(len(servers)))
-        self._submitted: deque[Call] = deque()
+        self._submitted: deque[tuple[Iterable[Call], float]] = deque()
         self._pending_calls: dict[int, Call] = {}
         self._ids = itertools.count()
         self._wakeup_reader, self._wakeup_writer = os.pipe()
@@ -79,11 +80,15 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="paceline client", daemon=True)
         self._thread.start()
 
-    def submit(self, *calls: Call) -> None:
-        """Send calls in order of their header's "priority", or at once if they have no payloads. Thread-safe."""
+    def submit(self, calls: Iterable[Call], priority: float = 0) -> None:
+        """Send calls in order of priority, or at once if they have no payloads. Thread-safe.
+
+        Each is taken from `calls` only when it is next. Thousands of waiting objects would soon make Python's garbage
+        collector search the whole process, which takes a tenth of a second once torch is imported.
+        """
         with self._lock:
             if self._error is None:
-                self._submitted.extend(calls)
+                self._submitted.append((calls, priority))
                 self._wake()
                 return
         for call in calls:
@@ -157,13 +162,13 @@ class Connection:
 
     def _enqueue_submitted(self) -> None:
         while self._submitted:
-            self._enqueue(self._submitted.popleft())
+            calls, priority = self._submitted.popleft()
+            self._socket.enqueue_all(map(self._begin, calls), priority)
 
-    def _enqueue(self, call: Call) -> None:
+    def _begin(self, call: Call) -> Outgoing:
         number = next(self._ids)
         self._pending_calls[number] = call
-        header = call.header | {"id": number}
-        self._socket.enqueue(_routing_id(call.server), header, call.payloads, header.get("priority", 0))
+        return _routing_id(call.server), call.header | {"id": number}, call.payloads
 
     def _deliver(self, message: Message) -> None:
         header = message.header()
@@ -193,7 +198,8 @@ class Connection:
             self._fail(f"{where} has died, or has been cut off from rank {self._rank} for {peer_timeout_seconds()} s.")
 
     def _fail_calls(self) -> None:
-        calls = [*self._pending_calls.values(), *self._submitted]
+        self._socket.drop_queued()
+        calls = [*self._pending_calls.values(), *(call for unsent, _ in self._submitted for call in unsent)]
         self._pending_calls.clear()
         self._submitted.clear()
         for call in calls:
@@ -206,7 +212,7 @@ class Connection:
             return Call(server, header, (), lambda *_: self._connected.discard(server), lambda _: None)
 
         for server in self._connected:
-            self._enqueue(leave_call(server))
+            self._socket.enqueue(*self._begin(leave_call(server)))
         deadline = time.monotonic() + (_SHUTDOWN_SECONDS if self._failure else peer_timeout_seconds())
         while self._connected and (seconds := deadline - time.monotonic()) > 0:
             self._poll(poller, math.ceil(seconds * 1000))
@@ -317,7 +323,6 @@ class Client:
         if not 0 <= server < self.server_count:
             raise InputError(f"`server` must be below this job's {self.server_count} servers, but got {server}.")
         future = self.new_future()
-        self.connection.submit(
-            Call(server, header, payloads, lambda *reply: future.set_result(read(*reply)), future.set_exception)
-        )
+        call = Call(server, header, payloads, lambda *reply: future.set_result(read(*reply)), future.set_exception)
+        self.connection.submit([call], header.get("priority", 0))
         return future

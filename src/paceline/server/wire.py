@@ -11,7 +11,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,11 +60,16 @@ class Message(NamedTuple):
         return header
 
 
+Outgoing = tuple[bytes, Header, Sequence[Payload]]
+"""A message's peer, header and payloads."""
+
+
 class _QueuedMessage(NamedTuple):
     sort_key: tuple[float, int]  # the smallest is sent first
     peer: bytes
     header: Header
     payloads: Sequence[Payload]
+    following: Iterator[Outgoing]
 
 
 @dataclass
@@ -99,12 +104,17 @@ class PrioritySocket:
 
     def enqueue(self, peer: bytes, header: Header, payloads: Sequence[Payload] = (), priority: float = 0) -> None:
         """Queue a message, or send it now if it has no payloads. Payloads must not change until they have arrived."""
-        if payloads:
-            heapq.heappush(
-                self._mark_for_flush(peer).queue, _QueuedMessage((-priority, next(self._order)), peer, header, payloads)
-            )
-        else:
-            self._send(peer, header, ())
+        self.enqueue_all([(peer, header, payloads)], priority)
+
+    def enqueue_all(self, messages: Iterable[Outgoing], priority: float) -> None:
+        """Like `enqueue`, but each message is taken from the iterable only once the one before it has been sent."""
+        self._queue_next((-priority, next(self._order)), iter(messages))
+
+    def drop_queued(self) -> None:
+        """Iterables are run to their end, so that their owners hear of every message."""
+        for peer in self._peers.values():
+            while peer.queue:
+                list(peer.queue.pop().following)
 
     def flush(self) -> None:
         """Send all that the windows allow, most urgent first."""
@@ -114,6 +124,7 @@ class PrioritySocket:
             while peer.queue and self._peers[peer.queue[0].peer].unconfirmed_bytes < _WINDOW_BYTES:
                 queued = heapq.heappop(peer.queue)
                 self._send(queued.peer, queued.header, queued.payloads)
+                self._queue_next(queued.sort_key, queued.following)
             if peer.arrived_bytes >= _WINDOW_BYTES // 2:
                 self._send(name, None, ())
 
@@ -139,6 +150,14 @@ class PrioritySocket:
     def is_connected(self, peer: bytes) -> bool:
         """Whether a peer that connected to this socket still has its end open and answers heartbeats."""
         return self._send(peer, None, ())
+
+    def _queue_next(self, sort_key: tuple[float, int], messages: Iterator[Outgoing]) -> None:
+        for peer, header, payloads in messages:
+            if payloads:
+                queued = _QueuedMessage(sort_key, peer, header, payloads, messages)
+                heapq.heappush(self._mark_for_flush(peer).queue, queued)
+                return
+            self._send(peer, header, ())
 
     def _mark_for_flush(self, name: bytes) -> _Peer:
         self._to_flush.add(name)
