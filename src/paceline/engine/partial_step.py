@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 
 from paceline import _torch
-from paceline.engine import guard, optimizers
+from paceline.engine import blocked_updates, guard, optimizers
 
 Settings = dict[str, Any]
 Queued = Mapping[int, tuple[guard.Operation, ...]]
@@ -64,13 +64,17 @@ class PartialStep:
                 key = id(update.parameter)
                 groups.setdefault(id(settings[key]), (key, []))[1].append(alias)
         self._groups = list(groups.values())  # each with the `id` of one of its parameters
+        self._has_large = any(map(blocked_updates.is_large, self.aliases))
 
     def run(self, optimizer: optim.Optimizer, settings: Mapping[int, Settings], queued: Queued) -> None:
         if queued:
             guard.apply_queued((self._updates[position].gradient, queued[position]) for position in queued)
         if optimizers.is_torchs(optimizer):
             groups = [{**settings[key], "params": members} for key, members in self._groups]
-            _torch.step_without_hooks(optimizer, groups, self._state)
+            state = self._state
+            if self._has_large:
+                groups, state = blocked_updates.in_blocks(optimizer, groups, state)
+            _torch.step_without_hooks(optimizer, groups, state)
             return
         groups = [{**copy_settings(settings[key]), "params": members} for key, members in self._groups]
         given = [dict(self._state[alias.requires_grad_()]) for alias in self.aliases]
