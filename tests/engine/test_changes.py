@@ -107,6 +107,28 @@ def test_a_layer_that_no_optimizer_has_is_averaged_after_an_empty_deletion():
     assert torch.equal(*on_ranks(2, insert_after_deleting_nothing))
 
 
+def add_in_new_dictionaries():
+    run = Run("paceline", {})
+    model, optimizer, net = run.start()
+    run.step(net, optimizer)
+    holder = model[1]
+    holder.register_forward_hook(lambda module, _, output: output * sum(p.sum() for p in module.parameters()))
+    holder._modules = {"first": nn.Linear(2, 2), **holder._modules}
+    run.step(net, optimizer)
+    gradients = [holder.first.weight.grad.clone()]
+    holder._parameters = {"scale": nn.Parameter(torch.ones(()))}
+    run.step(net, optimizer)
+    gradients.append(holder.scale.grad.clone())
+    holder._buffers = {"count": torch.tensor(float(run.rank))}
+    for _ in range(2):
+        run.step(net, optimizer)
+    return [*gradients, holder.count.clone()]
+
+
+def test_what_a_module_gets_in_a_new_dictionary_is_kept_equal():
+    torch.testing.assert_close(*on_ranks(2, add_in_new_dictionaries), rtol=0, atol=0)
+
+
 class Tempered(nn.Module):
     def __init__(self, model, temperature):
         super().__init__()

@@ -173,17 +173,26 @@ def test_a_conversion_in_the_middle_of_training_is_refused_before_any_update(fin
         assert isinstance(outcome, Failure) and "after parallelize" in outcome.message
 
 
-def convert_before_step(run):
+def convert_module(layer):
+    layer.double()
+
+
+def convert_data(layer):
+    layer.weight.data = layer.weight.data.double()
+
+
+def convert_before_step(run, convert):
     model, optimizer, net = run.start()
     for _ in range(3):
         run.step(net, optimizer)
     run.backward(net)
-    model[2].double()
+    convert(model[2])
     optimizer.step()
 
 
-def test_a_conversion_between_backward_and_step_is_refused():
-    assert all(failure.message.startswith("2.weight changed") for failure in failures(2, convert_before_step))
+@pytest.mark.parametrize("convert", [convert_module, convert_data])
+def test_a_conversion_between_backward_and_step_is_refused(convert):
+    assert all(failure.message.startswith("2.weight changed") for failure in failures(2, convert_before_step, convert))
 
 
 class Hides(nn.Linear):

@@ -113,11 +113,8 @@ class GradientSync:
 
     def before_optimizer_step(self) -> None:
         """The optimizer is about to use the last backward's gradients."""
-        # Converting a module before backward would have lost an arrival, and after it would have touched a gradient.
-        gradients, expected = self.step.sent_gradients, len(self._reducer.active)
-        if gradients is None or len(self.step.arrivals) < expected or not gradients.are_all_guarded():
-            self.hooks.check_parameters_unchanged()
-        if gradients is None or self._awaiting_vote is None:
+        self.hooks.check_parameters_unchanged()
+        if self.step.sent_gradients is None or self._awaiting_vote is None:
             self.hooks.check_still_attached()
         if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
             self._optimizer_steps += 1

@@ -108,9 +108,6 @@ class PendingGradients:
         present = map(_get_grad, map(self._parameters.__getitem__, indices))
         return len(gradients) == len(indices) and all(map(is_, gradients, present)) and guard.are_guarded(gradients)
 
-    def are_all_guarded(self) -> bool:
-        return len(self.guarded) == len(self.layout.bucket_of) and guard.are_guarded(self.guarded.values())
-
     def is_late(self, index: int) -> bool:
         """Whether the average may arrive after that of the first layers. If not, deferring its update gains nothing."""
         return index in self.layout.bucket_of and self.layout.bucket_of[index] not in self.reduction.early_buckets

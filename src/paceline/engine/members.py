@@ -54,12 +54,6 @@ class Members:
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
-        # The modules' own dictionaries, which every step reads. Going by way of the modules takes twice as long.
-        modules = self.modules.values()
-        self._registries = [*map(_torch.own_parameters, modules), *map(_torch.own_modules, modules)]
-        self._buffer_registries = list(map(_torch.own_buffers, modules))
-        # These get another dictionary at every `del`.
-        self._lists = [module for module in modules if isinstance(module, nn.Sequential | nn.ModuleList)]
         self._in_model, self._in_optimizer = self._list_model(), self._list_optimizer()
         self._registered_buffers: list[Tensor | None] = []
         self._buffers: list[Tensor] = []
@@ -79,7 +73,7 @@ class Members:
 
     def buffers(self) -> list[Tensor]:
         """Those of `named_buffers`. Cheap enough for every step."""
-        registered = _values_of(self._buffer_registries)
+        registered = _values_of(map(_torch.own_buffers, self.modules.values()))
         if not are_identical(registered, self._registered_buffers):
             self._registered_buffers, self._buffers = registered, list(self.named_buffers().values())
         return self._buffers
@@ -142,7 +136,9 @@ class Members:
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
     def _list_model(self) -> list[object]:
-        return [*map(_torch.own_modules, self._lists), *_values_of(self._registries)]
+        # The dictionaries cannot be kept, since a module may be given new ones, as `Sequential` is by `del`.
+        modules = self.modules.values()
+        return _values_of(chain(map(_torch.own_parameters, modules), map(_torch.own_modules, modules)))
 
     def _list_optimizer(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else ()
