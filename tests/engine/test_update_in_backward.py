@@ -1,11 +1,15 @@
 """`update_in_backward` gives DDP's numbers, or stands down, or says that its promise was broken."""
 
+import threading
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paceline
+from paceline.engine import blocked_updates
 from tests.engine.harness import STEPS, WIDTH, check, make_mlp, train
 from tests.engine.test_models import follow_route, train_checkpointed, train_model
 from tests.support.ranks import on_ranks, outcomes_on_ranks
@@ -68,6 +72,54 @@ def test_the_last_layer_is_updated_before_backward_ends(world_size):
     for before, during, after in on_ranks(world_size, await_an_update_within_backward):
         assert not torch.equal(before, during)
         assert torch.equal(during, after)
+
+
+def update_in_blocks_that_outlast_backward(run):
+    _, optimizer, net = run.start(nn.Sequential(*(nn.Linear(300, 300) for _ in range(4))))
+    in_blocks, blocks, has_blocks = blocked_updates.in_blocks, [], threading.Event()
+
+    def keep_blocks(*arguments):
+        blocks.append(result := in_blocks(*arguments))
+        has_blocks.set()
+        return result
+
+    def await_blocks(_gradient):
+        assert has_blocks.wait(20)
+
+    with mock.patch.multiple(blocked_updates, BLOCK_VALUES=1024, in_blocks=keep_blocks):
+        for step in range(STEPS + 2):
+            batch = run.batch(2, 300).requires_grad_()
+            if run.engine == "paceline" and step > 2:
+                batch.register_hook(await_blocks)
+            loss = net(batch).square().mean()
+            optimizer.zero_grad()
+            blocks.clear()
+            has_blocks.clear()
+            loss.backward()
+            optimizer.step()
+        paceline.synchronize()
+
+
+def test_an_updates_own_views_are_not_taken_for_the_users_aliases():
+    check(update_in_blocks_that_outlast_backward, held=False, overlaps="some", **EARLY)
+
+
+def read_an_alias_from_a_hook(run, set_to_none):
+    model, optimizer, net = run.start()
+    aliases = []
+    for step in range(STEPS):
+        if step == 3:
+            model[4].weight.register_post_accumulate_grad_hook(lambda weight: aliases.append(weight.grad.view(-1)))
+        optimizer.zero_grad(set_to_none=set_to_none)
+        run.backward(net)
+        run.see(*aliases)
+        aliases.clear()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_hooks_alias_still_shows_the_average(set_to_none):
+    check(read_an_alias_from_a_hook, set_to_none, note=..., **EARLY)
 
 
 def break_the_promise(run, how, first_step):

@@ -35,6 +35,7 @@ class PendingGradients:
         self._local: dict[int, Tensor] = {}  # where autograd had put each gradient
         self._can_guard = checks.support().guards
         self._aliased: set[int] = set()
+        self._cleared_of_aliases: set[int] = set()
         if self._can_guard:
             self._leave_kept_gradients_alone()
             if kept := [gradient for gradient in map(_get_grad, parameters) if gradient is not None]:
@@ -69,6 +70,11 @@ class PendingGradients:
         for number in rest:
             self._load(number)
         return [self.layout.buckets[number].members[0] for number in rest]
+
+    def check_aliases_early(self, number: int) -> None:
+        """Call before a bucket's update begins in backward. The optimizer's own views would count as aliases later."""
+        bucket = self.layout.buckets[number]
+        self._cleared_of_aliases |= set(bucket.members).difference(bucket.find_aliased(expected=1))
 
     def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
@@ -159,7 +165,8 @@ class PendingGradients:
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
         local, self._local = self._local, {}
-        aliased = {*local, *filter(self.guarded.__contains__, self.layout.find_aliased(expected=1))}
+        in_buckets = filter(self.guarded.__contains__, self.layout.find_aliased(expected=1))
+        aliased = {*local, *(index for index in in_buckets if index not in self._cleared_of_aliases)}
         for index in aliased:
             gradient = guard.touch(self.guarded.pop(index))
             if index in local:

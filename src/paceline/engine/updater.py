@@ -78,6 +78,7 @@ class Updater(Listener):
         if updates := self.policy.choose(check.optimizer, gradients, members, check.settings):
             self._sync.consistency.take_digest()
             check.updated.update(updates)
+            gradients.check_aliases_early(number)
             self._launch(step, gradients, number, updates, check.optimizer, check.settings)
 
     def before_step(self, optimizer: Optimizer) -> None:

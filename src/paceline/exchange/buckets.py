@@ -53,6 +53,10 @@ class Bucket:
         gaps = [self.real[self.extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
+    def find_aliased(self, expected: int) -> list[int]:
+        """The members whose view has more than that many aliases."""
+        return [self.members[position] for position in _torch.find_used_by_more_than(1 + expected, self.storages)]
+
     def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
         """With a multiple of each member's tensor. None counts as zeros."""
         present = list(map(tensors.__getitem__, self.members))
