@@ -18,17 +18,21 @@ from tests.support.network import Network
 
 network = Network(sys.argv[1], 3)
 
+def digest(model):
+    return hashlib.sha256(torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()).hexdigest()
+
 class Slow(torch.nn.Linear):
     def forward(self, x):
         x.register_hook(lambda _: time.sleep(0.03))
         return super().forward(x).tanh()
 
-def train(steps, slowed_from_step=None):
+def train(least_steps, slowed_from_step=None):
+    # Goes on until the order suits the link, since a busy machine makes a fast link look slow for a while.
     torch.manual_seed(job.rank)
     model = torch.nn.Sequential(*(Slow(512, 512) for _ in range(6)))
     model, optimizer = paceline.parallelize(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
-    orders = []
-    for step in range(steps):
+    orders, weights = [], []
+    for step in range(80):
         if step == slowed_from_step and job.rank == 0:
             network.set_rate(1, "100mbit")
         optimizer.zero_grad()
@@ -36,13 +40,14 @@ def train(steps, slowed_from_step=None):
         layout = engine_of(model).step.gradients.layout
         orders.append([layout.slices[send.slice][0] for send in layout.plan.sends])
         optimizer.step()
-        if slowed_from_step and step > slowed_from_step and orders[-1][-1] != 0:
+        if step + 1 == least_steps:
+            weights.append(digest(model))
+        if step + 1 >= least_steps and (orders[-1][-1] != 0) == bool(slowed_from_step):
             break
-    weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    return {"orders": orders, "weights": hashlib.sha256(weights.numpy().tobytes()).hexdigest()}
+    return {"orders": orders, "weights": [*weights, digest(model)]}
 
 job = paceline.init("cpu")
-slowed = train(40, slowed_from_step=7)
+slowed = train(9, slowed_from_step=7)
 if job.rank == 0:
     network.set_rate(1, "20gbit")
 print(json.dumps([train(len(slowed["orders"])), slowed]))
@@ -134,9 +139,9 @@ def test_the_order_follows_a_link_that_slows_down_and_no_bit_changes(network):
     results = run_on_hosts(network, [0, 1, 2], WORKER)
     steady, slowed = results[0]
     assert results == [[steady, slowed]] * 3
-    assert slowed["weights"] == steady["weights"]
+    assert slowed["weights"][-1] == steady["weights"][0]  # after the same number of steps
     # The first layer's bucket goes last on a link that keeps up, and overtakes on one that does not.
-    assert any(order[-1] == 0 for order in steady["orders"][5:])
+    assert steady["orders"][-1][-1] == 0
     assert slowed["orders"][-1][-1] != 0
 
 

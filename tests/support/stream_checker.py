@@ -152,12 +152,13 @@ class Tracer(fake_cuda.FakeCuda):
             self._pinned.add(self._find_block(pinned))
             return pinned
 
-        def send_to_servers(connection, *calls):
+        def send_to_servers(connection, calls, priority=0):
+            calls = list(calls)  # The connection may read any of them from now on.
             for array in (payload for call in calls for payload in call.payloads):
                 start = array.ctypes.data
                 if (block := self._block_at(start)) in self._pinned:
                     self.trace.append(Access(HOST, block, start, start + array.nbytes, False, "a request"))
-            submit(connection, *calls)
+            submit(connection, calls, priority)
 
         formats.rotate(torch.zeros(1, BLOCK))  # Its matrix is made on the host, and copied to a GPU with a wait.
         with ExitStack() as stack:
