@@ -15,6 +15,7 @@ from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.norms import GradientNorms
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
+from paceline.exchange.buckets import find_aliased
 from paceline.exchange.reducer import Reduction
 from paceline.runtime import process
 
@@ -74,7 +75,7 @@ class PendingGradients:
     def check_aliases_early(self, number: int) -> None:
         """Call before a bucket's update begins in backward. The optimizer's own views would count as aliases later."""
         bucket = self.layout.buckets[number]
-        self._cleared_of_aliases |= set(bucket.members).difference(bucket.find_aliased(expected=1))
+        self._cleared_of_aliases |= set(bucket.members).difference(find_aliased([bucket], expected=1))
 
     def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
@@ -138,7 +139,7 @@ class PendingGradients:
     def _leave_kept_gradients_alone(self) -> None:
         """If the user has kept an earlier step's gradient, it must not change, so its bucket moves to new memory."""
         moved: set[int] = set()
-        for index in self.layout.find_aliased(expected=0):
+        for index in find_aliased(self.layout.buckets, expected=0):
             bucket = self.layout.buckets[self.layout.bucket_of[index]]
             if index not in moved and not bucket.views[index].holds(self._parameters[index].grad):
                 bucket.allocate()
@@ -165,7 +166,7 @@ class PendingGradients:
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
         local, self._local = self._local, {}
-        in_buckets = filter(self.guarded.__contains__, self.layout.find_aliased(expected=1))
+        in_buckets = filter(self.guarded.__contains__, find_aliased(self.layout.buckets, expected=1))
         aliased = {*local, *(index for index in in_buckets if index not in self._cleared_of_aliases)}
         for index in aliased:
             gradient = guard.touch(self.guarded.pop(index))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import pairwise, repeat
+from itertools import chain, pairwise, repeat
 from operator import is_
 from typing import NamedTuple
 
@@ -53,10 +53,6 @@ class Bucket:
         gaps = [self.real[self.extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
-    def find_aliased(self, expected: int) -> list[int]:
-        """The members whose view has more than that many aliases."""
-        return [self.members[position] for position in _torch.find_used_by_more_than(1 + expected, self.storages)]
-
     def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
         """With a multiple of each member's tensor. None counts as zeros."""
         present = list(map(tensors.__getitem__, self.members))
@@ -105,3 +101,10 @@ class BucketSlice(NamedTuple):
     @property
     def values(self) -> Tensor:
         return self.bucket.values_at(self.span.start, self.span.stop)
+
+
+def find_aliased(buckets: Sequence[Bucket], expected: int) -> list[int]:
+    """The members whose view of their bucket has more than that many aliases."""
+    members = list(chain.from_iterable(bucket.members for bucket in buckets))
+    storages = chain.from_iterable(bucket.storages for bucket in buckets)
+    return [members[position] for position in _torch.find_used_by_more_than(1 + expected, storages)]

@@ -1,10 +1,8 @@
 """The tensors as buckets and slices, and the order in which those are sent."""
 
 from collections.abc import Mapping, Sequence, Set
-from itertools import chain
 from typing import Any, NamedTuple
 
-from paceline import _torch
 from paceline.codecs import BLOCK
 from paceline.exchange.base import Context, Exchange
 from paceline.exchange.buckets import Bucket, BucketSlice
@@ -101,11 +99,6 @@ class Layout:
     @property
     def is_trying(self) -> bool:
         return self._tuner.is_trying
-
-    def find_aliased(self, expected: int) -> list[int]:
-        """The tensors whose view of their bucket has more than that many aliases."""
-        storages = chain.from_iterable(bucket.storages for bucket in self.buckets)
-        return list(map(list(self.bucket_of).__getitem__, _torch.find_used_by_more_than(1 + expected, storages)))
 
     def plan_next_step(self, timing: Timing | None, *, reduces_first: bool) -> None:
         """Every rank must call this once a step, with the same arguments. `reduces_first` makes norms known sooner."""
