@@ -35,7 +35,7 @@ STEPS_BETWEEN_SCALES = 4
 
 COMPRESSIONS = ("none", *SPECS, LOW_RANK, "auto")
 BYTES_PER_VALUE = {name: spec.block_bytes / BLOCK for name, spec in SPECS.items()} | {LOW_RANK: 4 / DEFAULT_RATIO}
-LOSS_PERCENT = {"bf16": 0.0, "int8": -0.3, "int4": 0.1, "2bit": 0.4, LOW_RANK: 1.6}
+LOSS_PERCENT = {"bf16": 0.0, "int8": -0.3, "int4": 0.1, "2bit": 0.4, LOW_RANK: 1.7}
 """How much each raised the final loss in benchmarks/language.py. fp16 saves no more than bf16, and can overflow."""
 MILDEST_FIRST = ("none", *LOSS_PERCENT)
 """What `compression="auto"` chooses from."""
