@@ -6,6 +6,7 @@ seeing how to vectorise a loop. No instruction allows fast math, so every CPU co
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import binding, ir
@@ -175,8 +176,16 @@ class Function:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         target = binding.Target.from_triple(processor.triple)
-        machine = target.create_target_machine(processor.name, processor.features, jit=True)
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self.builder.module)), machine)
+        new_machine = partial(target.create_target_machine, processor.name, processor.features, jit=True)
+        # An engine that compiled the code itself would keep all of the compiler's data.
+        with (
+            binding.create_context() as context,
+            binding.parse_assembly(str(self.builder.module), context) as module,
+            new_machine() as machine,
+        ):
+            code = binding.ObjectFileRef.from_data(machine.emit_object(module))
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), new_machine())
+        engine.add_object_file(code)
         engine.finalize_object()
         address = engine.get_function_address(self._function.name)
         engine.detach()  # The code is never freed, since a thread may be in it even as Python exits.
