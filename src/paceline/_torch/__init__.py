@@ -11,7 +11,7 @@ import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from types import CodeType, FrameType
@@ -47,6 +47,7 @@ without_version_counting: Callable[[], AbstractContextManager[Any]] = _private("
 foreach_zero: Callable[[list[Tensor]], None] = _private("_foreach_zero_")
 foreach_copy: Callable[[list[Tensor], list[Tensor]], None] = _private("_foreach_copy_")
 foreach_mul: Callable[[list[Tensor], Tensor], None] = _private("_foreach_mul_")
+foreach_norm: Callable[[list[Tensor], float, torch.dtype], Sequence[Tensor]] = _private("_foreach_norm")
 _storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count")
 _use_count: Callable[[Tensor], int] = _private("Tensor._use_count")
 

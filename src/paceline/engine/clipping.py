@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.engine import guard
-from paceline.engine.norms import GradientNorms
+from paceline.engine.norms import GradientNorms, have_one_real_type
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -91,8 +91,10 @@ def _group(
     """The gradients that belong to an engine, by engine, device and type; and the parameters of all the others."""
     groups, others, parameters = defaultdict(list), [], _as_list(parameters)
     with guard.bypassed():
-        for parameter in parameters:
-            gradient = parameter.grad
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        if len(known) == 1 and known[0].includes_all(gradients) and have_one_real_type(gradients):  # the usual case
+            return {(known[0], gradients[0].device, gradients[0].dtype): gradients}, []
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             norms = next((norms for norms in known if norms.includes(gradient)), None)
             if norms is None or gradient is None or gradient.is_complex():
                 others.append(parameter)

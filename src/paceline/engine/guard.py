@@ -151,13 +151,18 @@ def is_untouched(tensor: Tensor) -> bool:
     return is_guarded(tensor) and not queued(tensor)
 
 
+def are_untouched(tensors: Sequence[Tensor]) -> bool:
+    return are_guarded(tensors) and not any("_queued" in attributes for attributes in map(vars, tensors))
+
+
 def queue(tensors: Iterable[Tensor], operation: Operation) -> None:
     """Apply the operation to each tensor when its guard is lifted, or now if it has none."""
     plain = []
     with _changing_class:
         for tensor in tensors:
-            if is_guarded(tensor):
-                vars(tensor)["_queued"] = (*queued(tensor), operation)
+            if type(tensor) in _guarded_classes:
+                attributes = tensor.__dict__
+                attributes["_queued"] = (*attributes.get("_queued", ()), operation)
             else:
                 plain.append(tensor)
     apply_queued((tensor, (operation,)) for tensor in plain)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -38,6 +39,9 @@ class GradientNorms:
 
     def includes(self, tensor: Tensor | None) -> bool:
         return id(tensor) in self._indices
+
+    def includes_all(self, tensors: Iterable[Tensor | None]) -> bool:
+        return all(map(self._indices.__contains__, map(id, tensors)))
 
     def close(self) -> None:
         self._given, self._gradients, self._indices = {}, {}, {}
@@ -74,6 +78,9 @@ class GradientNorms:
             return known.where(now == self._when_read[index], now.to(tensor.dtype))
 
         with guard.bypassed():
+            if self._are_as_sent(tensors):  # the usual case, in which a GPU's host has no time to go one by one
+                scalars = scaled(tensors[0].dtype)
+                return [scalars[self._indices[id(tensor)]] for tensor in tensors]
             return list(map(stand_in, tensors))
 
     def probe_finite(self, gradients: Sequence[Tensor]) -> Tensor:
@@ -106,10 +113,20 @@ class GradientNorms:
         self._asked.add(order)
         return self._shared.wait(order) if self._shared is not None and order in self._shared.orders else None
 
+    def _are_as_sent(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether all are pending gradients of one real type, on which nothing is queued."""
+        if self._unknown or any(self._factors.values()) or not self.includes_all(tensors):
+            return False
+        return guard.are_untouched(tensors) and have_one_real_type(tensors)
+
     def _is_pending(self, index: int) -> bool:
         """Whether the gradient is unread, and has nothing queued on it but the known factors."""
         gradient = self._gradients[index]
         return guard.is_guarded(gradient) and len(guard.queued(gradient)) == len(self._factors[index])
+
+
+def have_one_real_type(tensors: Sequence[Tensor]) -> bool:
+    return len(set(map(attrgetter("dtype"), tensors))) == 1 and not tensors[0].is_complex()
 
 
 def _torchs_norm(gradient: Tensor) -> Tensor:

@@ -12,6 +12,9 @@ from torch import Tensor
 from paceline import _torch
 from paceline.plan.buckets import BucketSpec
 
+Place = tuple[int, int]
+"""A tensor's index, and the position in it at which a part begins."""
+
 _CACHED_BYTES = 2**19
 
 
@@ -46,11 +49,12 @@ class Bucket:
         self.storages = [values.untyped_storage() for values in self._values]
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
         self._parts: dict[tuple[int | None, int | None], Tensor] = {}
+        self._member_parts: dict[tuple[int, int], Mapping[Place, Tensor]] = {}
         edges = pairwise([*spec.offsets_bytes.values(), spec.size_bytes])
         self.spans = {i: self.span(start, stop - start) for i, (start, stop) in zip(self.members, edges, strict=True)}
-        self.extents = {i: self.span(offset, self._likes[i].nbytes) for i, offset in spec.offsets_bytes.items()}
+        self._extents = {i: self.span(offset, self._likes[i].nbytes) for i, offset in spec.offsets_bytes.items()}
         """Like `spans`, without the padding that follows each member."""
-        gaps = [self.real[self.extents[i].stop : span.stop] for i, span in self.spans.items()]
+        gaps = [self.real[self._extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
     def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
@@ -76,6 +80,16 @@ class Bucket:
         if (start, stop) not in self._parts:
             self._parts[start, stop] = self.real[start:stop]
         return self._parts[start, stop]
+
+    def members_at(self, start: int, stop: int) -> Mapping[Place, Tensor]:
+        """What each member has in a part of `real`, without padding."""
+        if (start, stop) not in self._member_parts:
+            self._member_parts[start, stop] = {
+                (index, max(0, start - extent.start)): self.real[max(start, extent.start) : min(stop, extent.stop)]
+                for index, extent in self._extents.items()
+                if max(start, extent.start) < min(stop, extent.stop)
+            }
+        return self._member_parts[start, stop]
 
     def span(self, start_bytes: int, size_bytes: int) -> slice:
         """Where those bytes are in `real`."""

@@ -143,10 +143,10 @@ class Reduction:
         return self.average_of(self.layout.buckets[number].members[0])
 
     def _measure_with(self, rest: Rest, number: int, norms: SharedNorms, _group: Any) -> None:
-        table = self._only_average(number)
+        index, table = self.layout.buckets[number].members[0], self._only_average(number)
         for share in self._own_first_parts[number]:
             if span := range(share.start, min(share.stop, table.numel())):
-                norms.measure_part(self.layout.buckets[number].members[0], span.start, rest.sum_with(table, span))
+                norms.measure_parts({(index, span.start): rest.sum_with(table, span)})
 
     def _start(self, sends: Sequence[SliceSend]) -> None:
         if sends and not self._started:  # Until then, a backward that fails may be run again.
