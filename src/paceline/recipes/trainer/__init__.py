@@ -73,7 +73,7 @@ def train(make_task: Callable[[torch.device, list[str] | None], Task], options: 
                 checkpoints.lock()  # only now, so that a command with a mistake in it leaves nothing behind
             training.run()
         if job.device.type == "cuda":  # Otherwise NCCL warns of a leak. It comes after the engine's last slices.
-            process.at_exit(dist.destroy_process_group, priority=-1)
+            process.at_exit(lambda: dist.destroy_process_group() if dist.is_initialized() else None, priority=-1)
     except torch.OutOfMemoryError as error:
         raise PacelineError(
             f"rank {job.rank} ran out of memory on {job.device}. Pass a smaller --micro-batch-size, with --resume."
