@@ -1,5 +1,6 @@
 """The CUDA path on one card: two processes over Gloo, and NCCL with one. NCCL's call order is also run on CPUs."""
 
+import os
 import warnings
 from unittest import mock
 
@@ -63,10 +64,16 @@ def share_the_card_over_gloo():
     use_the_card()
 
 
+def share_the_card_over_nccl():
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    use_the_card()
+
+
 def use_the_card():
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.allow_tf32 = False
-    assert paceline.init().device.type == "cuda"
+    assert paceline.init("cuda:0").device.type == "cuda"
 
 
 def start_collectives_as_on_nccl():

@@ -1,5 +1,6 @@
 """`compression="lowrank"` under `parallelize`: exact over many steps, and the same in every replica."""
 
+import threading
 from functools import partial
 from unittest import mock
 
@@ -12,6 +13,7 @@ import paceline
 from paceline.checkpoint import Checkpoints
 from paceline.engine import exchange_state, load_exchange_state
 from paceline.errors import InputError
+from paceline.exchange import lowrank
 from tests.engine import harness
 from tests.engine.harness import STEPS, assert_same, pair_the_ranks, train
 from tests.engine.test_compression import distance, pair_the_ranks_on_nccl
@@ -249,3 +251,24 @@ def descend_on_processors_that_round_differently():
 
 def test_replicas_stay_equal_when_processors_sum_in_different_orders():
     check_descent(on_ranks(2, descend_on_processors_that_round_differently))
+
+
+def count_threads_that_compute(thread_bytes):
+    threads, step = set(), lowrank.LowRank._step
+
+    def noted_step(*arguments, **options):
+        threads.add(threading.get_ident())
+        step(*arguments, **options)
+
+    mock.patch.object(lowrank.LowRank, "_step", noted_step).start()
+    mock.patch.object(lowrank, "_THREAD_BYTES", thread_bytes).start()
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(2)))
+    paceline.parallelize(model, torch.optim.SGD(model.parameters()), **LOW_RANK)
+    model(torch.ones(1024)).sum().backward()
+    paceline.synchronize()
+    return len(threads)
+
+
+def test_a_small_model_has_the_working_memory_of_only_one_thread():
+    assert on_ranks(2, count_threads_that_compute, lowrank._THREAD_BYTES) == [1, 1]
+    assert min(on_ranks(2, count_threads_that_compute, 1)) > 1
