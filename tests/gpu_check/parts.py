@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -101,9 +102,9 @@ def trainer(facts):
 
 def other_tests(facts):
     """The tests marked `gpu`, except those that the other parts cover."""
-    paths = ["tests/engine/test_cuda.py", "tests/kvstore", "tests/checkpoint", "tests/recipes/detect/test_parts.py"]
-    options = ["--collect-only"] if IS_REHEARSAL else ["--numprocesses", "4"]
-    selection = ["-m", "gpu", "-k", "not test_ddps_numbers"]
+    paths = [path for path in Path("tests").rglob("test_*.py") if re.search(r"mark\.gpu|=on_a_gpu", path.read_text())]
+    options = ["--collect-only"] if IS_REHEARSAL else ["--numprocesses", "6"]
+    selection = ["-m", "gpu", "-k", "not (test_cuda.py and test_ddps_numbers)"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, *selection, *paths]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(result.stdout)

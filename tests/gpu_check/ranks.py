@@ -19,7 +19,7 @@ from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from tests.engine import harness
 from tests.engine.harness import assert_same, plan_for_a_slow_link, train
-from tests.engine.test_cuda import start_collectives_as_on_nccl
+from tests.engine.test_cuda import share_the_card_over_nccl, start_collectives_as_on_nccl
 
 IS_REHEARSAL = "GPU_CHECK_REHEARSAL" in os.environ
 LEAST_DEFERRED_SHARE = 0.15
@@ -27,14 +27,13 @@ _DELAY_CYCLES = 4_000_000  # about 2 ms, which is far longer than these loops' k
 
 
 def join(ranks_per_host=1):
-    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
     rank = int(os.environ["RANK"])
-    os.environ["NCCL_HOSTID"] = f"rank{rank}"
     mock.patch.object(communicator, "identify_host", lambda: str(rank // ranks_per_host)).start()
     if IS_REHEARSAL:
         start_collectives_as_on_nccl()
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
-    return paceline.init("cpu" if IS_REHEARSAL else "cuda:0").device
+    else:
+        share_the_card_over_nccl()
+    return paceline.init().device
 
 
 def delay_every_stream():
