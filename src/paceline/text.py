@@ -27,6 +27,11 @@ def format_rate(bits_per_second: float) -> str:
     return f"{bits_per_second / 1e9:.1f} Gb/s" if bits_per_second >= 1e9 else f"{bits_per_second / 1e6:.0f} Mb/s"
 
 
+def format_speed(samples_per_second: float) -> str:
+    digits = ",.0f" if samples_per_second >= 10 else ".2g"
+    return f"{samples_per_second:{digits}} samples/s"
+
+
 def read_small_text(path: Path, flag: str) -> str:
     """The text of the file that the user gave to `flag`."""
     try:

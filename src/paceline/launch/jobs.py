@@ -22,6 +22,7 @@ from typing import Any, Self, TypeVar
 from paceline.errors import InputError, PacelineError
 from paceline.launch.agent import protocol
 from paceline.runtime.ranks import RankInfo, ServerInfo
+from paceline.text import format_speed
 
 Result = TypeVar("Result")
 
@@ -246,7 +247,7 @@ def _entries(job: JobFolder, follow: bool) -> Iterator[protocol.Message]:
 
 def _progress_bar(entry: protocol.Message, columns: int) -> str:
     fraction = min(max(entry["done"] / entry["total"], 0), 1)
-    figures = f" {fraction:4.0%}  {entry['done']}/{entry['total']}  {entry['samples_per_second']:,.0f} samples/s"
+    figures = f" {fraction:4.0%}  {entry['done']}/{entry['total']}  {format_speed(entry['samples_per_second'])}"
     if entry["seconds_left"] is not None:
         figures += f"  {timedelta(seconds=round(entry['seconds_left']))} left"
     width = min(40, max(0, columns - 1 - len(figures)))

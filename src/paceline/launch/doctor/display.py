@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from paceline.launch.doctor.findings import Findings, HostStatus
-from paceline.text import format_bytes, format_count, format_list, format_rate
+from paceline.text import format_bytes, format_count, format_list, format_rate, format_speed
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 
@@ -87,11 +87,11 @@ def _conclusions(findings: Findings) -> Iterator[str]:
     if prediction := findings.prediction:
         yield (
             f"prediction: at best {prediction.scaling:.0%} scaling (DDP {prediction.ddp_scaling:.0%}), "
-            f"{prediction.samples_per_second:,.0f} samples/s, with {prediction.wire_seconds:.2f} s a step on the wire"
+            f"{format_speed(prediction.samples_per_second)}, with {prediction.wire_seconds:.2f} s a step on the wire"
         )
         for index, remedy in enumerate(findings.remedies):
             lead = "or else" if index else "the link is the limit; what helps"
-            yield f"  {lead}: {remedy.advice} ({remedy.samples_per_second:,.0f} samples/s)"
+            yield f"  {lead}: {remedy.advice} ({format_speed(remedy.samples_per_second)})"
         if not findings.remedies:
             yield "  communication is fully hidden behind computation; what helps most: more workers, with -n"
         if findings.outlook:
