@@ -18,8 +18,7 @@ class Host:
 
     def summarise(self, gradient):
         self.values = gradient.flatten().clone()
-        measured = self.coder.measure(self.values, self.residual, torch.ones(()), rescales=self.coder.count_step())
-        return self.coder.summarise(measured)
+        return self.coder.summarise(self.coder.measure(self.values, self.residual, torch.ones(())))
 
     def send(self, gradient):
         scales = self.coder.agree(self.summarise(gradient))

@@ -1,4 +1,7 @@
-"""Keeps working memory small, since a thread's heap, like a CUDA graph, holds on to the most that it has needed."""
+"""Keeps a CPU's working memory small, since each thread's heap holds on to the most that it has ever needed.
+
+A GPU has one pool of memory and gains from few kernels, so its tensors stay whole.
+"""
 
 import math
 import mmap
@@ -9,16 +12,14 @@ from torch import Tensor
 
 CACHED_VALUES = 2**18
 
-_VALUES_ON_A_GPU = 2**23  # It gains from few kernels.
 _LARGEST_HEAP_BYTES = 2**23  # Below this, fresh pages cost more time than the memory is worth.
 
 
 def in_pieces(first: Tensor, *others: Tensor, dim: int = 0) -> Iterable[tuple[Tensor, ...]]:
     """Matching views of tensors that are equally long in `dim`. Each piece of the first fits the processor's cache."""
-    most_values = CACHED_VALUES if first.is_cpu else _VALUES_ON_A_GPU
-    if first.numel() <= most_values:
+    if not first.is_cpu or first.numel() <= CACHED_VALUES:
         return [(first, *others)]
-    length = max(1, most_values * first.shape[dim] // first.numel())
+    length = max(1, CACHED_VALUES * first.shape[dim] // first.numel())
     return zip(*(tensor.split(length, dim) for tensor in (first, *others)), strict=True)
 
 
