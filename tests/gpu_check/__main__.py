@@ -15,14 +15,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE_SECONDS = {
-    "kernels": 55,
+    "kernels": 40,
     "two_ranks": 85,
-    "step_time": 85,
+    "step_time": 65,
     "two_hosts": 55,
-    "wire_time": 35,
+    "wire_time": 40,
     "recipe": 60,
     "trainer": 80,
-    "other_tests": 75,
+    "other_tests": 105,
 }
 """For each function of `parts.py`. Together they stay under nine minutes."""
 PACKAGES = ("torch", "torchvision", "triton", "transformers", "accelerate", "pyzmq", "simplejpeg", "scikit-learn")
