@@ -18,7 +18,8 @@ class Host:
 
     def summarise(self, gradient):
         self.values = gradient.flatten().clone()
-        return self.coder.summarise(self.coder.measure(self.values, self.residual, torch.ones(())))
+        measured = self.coder.measure(self.values, self.residual, torch.ones(()), rescales=self.coder.count_step())
+        return self.coder.summarise(measured)
 
     def send(self, gradient):
         scales = self.coder.agree(self.summarise(gradient))

@@ -254,13 +254,13 @@ def test_replicas_stay_equal_when_processors_sum_in_different_orders():
 
 
 def count_threads_that_compute(thread_bytes):
-    threads, reduce = set(), lowrank.LowRank.reduce_across_hosts
+    threads, step = set(), lowrank.LowRank._step
 
-    def noted_reduce(*arguments):
+    def noted_step(*arguments, **options):
         threads.add(threading.get_ident())
-        return reduce(*arguments)
+        step(*arguments, **options)
 
-    mock.patch.object(lowrank.LowRank, "reduce_across_hosts", noted_reduce).start()
+    mock.patch.object(lowrank.LowRank, "_step", noted_step).start()
     mock.patch.object(lowrank, "_THREAD_BYTES", thread_bytes).start()
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(2)))
     paceline.parallelize(model, torch.optim.SGD(model.parameters()), **LOW_RANK)

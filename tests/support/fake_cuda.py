@@ -1,14 +1,15 @@
-"""Stand-ins for CUDA's streams and events, with which paceline takes the CPU for a GPU."""
+"""Stand-ins for CUDA's streams, events and graphs, with which paceline takes the CPU for a GPU."""
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 import torch
 
 from paceline._torch import patches
 from paceline.comm import streams
+from tests.support.fake_graph import FakeGraph
 
 DEVICE = torch.device("cpu")
 
@@ -73,8 +74,10 @@ class FakeCuda:
     """In place of `torch.cuda`. Its GPU lags: events pass only when the host waits, or at `catch_up`."""
 
     stream_class, event_class = Stream, Event
+    CUDAGraph = FakeGraph
 
     def __init__(self):
+        self.default_generators = defaultdict(mock.Mock)
         self.calls = Counter()
         self.passed_seconds = 0.0
         self.default_stream = self.Stream()
@@ -103,6 +106,12 @@ class FakeCuda:
 
     def set_device(self, device):
         self._current.has_device = True
+
+    def graph_pool_handle(self):
+        return None
+
+    def empty_cache(self):
+        pass
 
     def is_current_stream_capturing(self):
         return False

@@ -61,7 +61,10 @@ class _Sides:
 
 
 class LowRankCoder:
-    """A step calls the methods from `measure` to `update_bases` in order. None of them makes a GPU's host wait."""
+    """A step calls the methods from `count_step` to `update_bases` in order.
+
+    Those after the first read no value on the host, and keep their state in place, so a GPU can replay their kernels.
+    """
 
     def __init__(self, matrices: Sequence[Matrix], device: torch.device) -> None:
         self._matrices = matrices
@@ -87,7 +90,11 @@ class LowRankCoder:
         """For each matrix, views of all that the next step needs besides the residual."""
         return [[*bases, *scales] for bases, scales in zip(self._by_matrix, self._scales.states(), strict=True)]
 
-    def measure(self, values: Tensor, residual: Tensor, residual_scale: Tensor, *, is_first: bool = False) -> Tensor:
+    def count_step(self) -> bool:
+        """Returns whether new scales are due in it."""
+        return self._scales.count_step()
+
+    def measure(self, values: Tensor, residual: Tensor, residual_scale: Tensor, *, rescales: bool) -> Tensor:
         """Adds a share of the residual to the gradients in `values`, which gives what should be sent.
 
         Returns bytes: which matrices have a gradient, and any new scales.
@@ -96,7 +103,8 @@ class LowRankCoder:
         for piece, earlier in in_pieces(values, residual):
             piece.addcmul_(earlier, residual_scale, value=FEEDBACK)
         self._shrinkage = self._scales.observe(self._views(values), residual_scale)
-        return torch.cat([(norms != 0).view(torch.uint8), self._scales.propose(at_once=is_first)])
+        is_used = (norms != 0).view(torch.uint8)
+        return torch.cat([is_used, self._scales.propose()]) if rescales else is_used
 
     def summarise(self, measured: Tensor) -> Tensor:
         """The bytes whose maxima over the hosts `agree` takes: what `measure` gave, and a checksum of the bases."""

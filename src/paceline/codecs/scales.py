@@ -30,6 +30,7 @@ class Scales:
         # This host's running mean square of each row, and of each column once the rows are scaled.
         self._variances = torch.zeros_like(self.agreed)
         self._steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._roots = _square_roots(device)
         self._is_row = torch.zeros_like(self.agreed, dtype=torch.bool)
         for rows, _ in self.by_matrix(self._is_row):
             rows.fill_(True)
@@ -61,15 +62,18 @@ class Scales:
         self._variances.lerp_(latest.mul_(shrinkage.where(self._is_row, 1)), weight).nan_to_num_(0, 0, 0)
         return shrinkage.sqrt()
 
-    def propose(self, *, at_once: bool) -> Tensor:
-        """The bytes whose maxima over the hosts `agree` takes. There are none unless new scales are due."""
-        is_due = at_once or not self._steps % STEPS_BETWEEN_SCALES
+    def count_step(self) -> bool:
+        """Returns whether new scales are due in it."""
         self._steps += 1
-        return (self._present[: None if is_due else 0].view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
+        return int(self._steps) % STEPS_BETWEEN_SCALES == 1
+
+    def propose(self) -> Tensor:
+        """The bytes whose maxima over the hosts `agree` takes."""
+        return (self._present.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
 
     def agree(self, exponents: Tensor) -> None:
         if len(exponents):
-            new = _square_roots(exponents.device).index_select(0, exponents.int())
+            new = self._roots.index_select(0, exponents.int())
             torch.where(new.isnan(), self.agreed, new, out=self.agreed)
 
     def inverses(self, scales: Tensor) -> Tensor:

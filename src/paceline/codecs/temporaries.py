@@ -1,7 +1,4 @@
-"""Keeps a CPU's working memory small, since each thread's heap holds on to the most that it has ever needed.
-
-A GPU has one pool of memory and gains from few kernels, so its tensors stay whole.
-"""
+"""Keeps working memory small, since a thread's heap, like a CUDA graph, holds on to the most that it has needed."""
 
 import math
 import mmap
@@ -12,14 +9,16 @@ from torch import Tensor
 
 CACHED_VALUES = 2**18
 
+_VALUES_ON_A_GPU = 2**23  # It gains from few kernels.
 _LARGEST_HEAP_BYTES = 2**23  # Below this, fresh pages cost more time than the memory is worth.
 
 
 def in_pieces(first: Tensor, *others: Tensor, dim: int = 0) -> Iterable[tuple[Tensor, ...]]:
     """Matching views of tensors that are equally long in `dim`. Each piece of the first fits the processor's cache."""
-    if not first.is_cpu or first.numel() <= CACHED_VALUES:
+    most_values = CACHED_VALUES if first.is_cpu else _VALUES_ON_A_GPU
+    if first.numel() <= most_values:
         return [(first, *others)]
-    length = max(1, CACHED_VALUES * first.shape[dim] // first.numel())
+    length = max(1, most_values * first.shape[dim] // first.numel())
     return zip(*(tensor.split(length, dim) for tensor in (first, *others)), strict=True)
 
 

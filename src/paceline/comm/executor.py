@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_POLLS = 0.1  # A wait inside Gloo hears of neither a failure no
 _SECONDS_FOR_GLOO = 0.02  # Its own threads free tensors too, under Python's lock, and cannot be joined.
 
 _executors: "weakref.WeakSet[SerialExecutor]" = weakref.WeakSet()
-_executor_streams: set[Any] = set()
+_own_streams: set[Any] = set()
 _raised_errors: set[BaseException] = set()
 _number_of = attrgetter("_number")
 _work_numbers = itertools.count()
@@ -96,7 +96,7 @@ class Work:
             raise error
         if (home := self.submitted.stream) is not None:
             # Only the first use of a tensor waits, so every stream that may read the result later must wait now.
-            others = (stream for stream in patches.cuda_streams - _executor_streams if stream.device == home.device)
+            others = (stream for stream in patches.cuda_streams - _own_streams if stream.device == home.device)
             for stream in {home, streams.cuda_for(home.device).current_stream(home.device), *others}:
                 self.ended.precede(stream)
         self._awaited.number = max(self._awaited.number, self._number)
@@ -116,6 +116,13 @@ def finish_within(works: Iterable[Work], seconds: float) -> bool:
         return not futures.wait(queued, seconds).not_done
 
 
+def open_stream(device: torch.device | None) -> Any:
+    """An urgent stream of paceline's own. Unlike the script's streams, it waits for a task only when told to."""
+    stream = streams.cuda_for(device).Stream(device, priority=-1)
+    _own_streams.add(stream)
+    return stream
+
+
 _Entry = tuple[Work, Task, str, str, Sequence[Work]]
 
 
@@ -132,8 +139,7 @@ class SerialExecutor:
         if self._cuda is not None:
             self._patches = Patches.shared()
             self._patches.track_cuda_streams()
-            self._stream = self._cuda.Stream(device, priority=-1)
-            _executor_streams.add(self._stream)
+            self._stream = open_stream(device)
         self._awaited = _Awaited()
         self._queue: SimpleQueue[_Entry | None] | None = SimpleQueue() if threaded else None
         self._unfinished: set[Work] = set()

@@ -1,6 +1,7 @@
 """The exchange for `compression="lowrank"`: the hosts agree on scales, and then sum each matrix's coded factors."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from paceline.codecs.formats import unrotate
 from paceline.codecs.lowrank import LowRankCoder, Matrix
 from paceline.codecs.temporaries import in_pieces
 from paceline.comm.channels import Collective
-from paceline.comm.executor import Work
-from paceline.comm.groups import Group
+from paceline.comm.executor import Task, Work
+from paceline.comm.graphs import GraphPool
+from paceline.comm.groups import Group, NcclGroup
 from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.coded import CodedAllReduce
@@ -20,6 +22,40 @@ from paceline.exchange.compression import GradientSlice
 
 _WARM_UP_ROUNDS = 2  # Random bases would miss most of the first gradient, and Adam would take a full step anyway.
 _THREAD_BYTES = 12 * 2**20  # the working memory that a channel's thread keeps on a CPU, with that of BLAS
+
+
+class _CapturedSteps:
+    """Each slice's step as CUDA graphs, since launching a hundred kernels for each matrix would outlast backward.
+
+    A graph knows its tensors by their addresses, so those that can move are copied in and out.
+    """
+
+    def __init__(self, most_values: int, device: torch.device) -> None:
+        self._pool = GraphPool(device)
+        self._values = torch.empty(most_values, dtype=torch.float32, device=device)
+        self._residual_scale, self._all_finite = self._values.new_empty(()), self._values.new_empty(())
+        self._tasks: dict[str, dict[bool, list[Task]]] = {}  # by the slice's key, and whether it has new scales
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tasks
+
+    def capture(self, step: Callable[..., None], part: GradientSlice, leaders: NcclGroup) -> None:
+        assert part.coding is not None
+        coding = part.coding._replace(residual_scale=self._residual_scale, all_finite=self._all_finite)
+        fixed = part._replace(values=self._values[: len(part.values)], coding=coding)
+        self._tasks[part.key] = {
+            rescales: self._pool.capture(partial(step, fixed, rescales=rescales), leaders) for rescales in (True, False)
+        }
+
+    def replay(self, part: GradientSlice, *, rescales: bool) -> None:
+        assert part.coding is not None
+        values = self._values[: len(part.values)].copy_(part.values)
+        self._residual_scale.copy_(part.coding.residual_scale)
+        self._all_finite.copy_(part.coding.all_finite)
+        for task in self._tasks[part.key][rescales]:
+            task()
+        part.values.copy_(values)
+        part.coding.all_finite.copy_(self._all_finite)
 
 
 class LowRank(CodedAllReduce):
@@ -30,13 +66,14 @@ class LowRank(CodedAllReduce):
         self._coders: dict[str, LowRankCoder] = {}  # by the slice's key
         self._unstarted: set[str] = set()
         self._states: dict[str, list[Tensor]] = {}  # by the parameter's name; views of its coder's, while it has one
+        self._captured: _CapturedSteps | None = None
         self._most_channels = max(1, sum(tensor.nbytes for tensor in context.tensors) // _THREAD_BYTES)
 
     def select(self, remaining: Set[int]) -> Set[int]:
         return self.context.compression.sent_by(LOW_RANK) & remaining
 
     def assign(self, slices: Sequence[BucketSlice]) -> None:
-        self._coders, self._unstarted = {}, set()
+        self._coders, self._unstarted, self._captured = {}, set(), None
         for piece in slices if self.context.topology.is_leader else ():
             coder = self._coders[piece.key] = self._make_coder(piece.bucket)
             for index, state in zip(piece.bucket.members, coder.states(), strict=True):
@@ -47,6 +84,8 @@ class LowRank(CodedAllReduce):
                 else:
                     self._unstarted.add(piece.key)
                 self._states[name] = state
+        if self._coders and self.context.comm.uses_nccl:
+            self._captured = _CapturedSteps(max(len(piece.values) for piece in slices), self.context.comm.device)
 
     def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
         return self._new_message(piece, self._coders[piece.key].blocks, leaders)
@@ -59,20 +98,16 @@ class LowRank(CodedAllReduce):
 
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """This leaves nothing to gather, since a norm needs all of a matrix's factors."""
-        assert part.coding is not None and part.residual is not None
-        coder, residual, residual_scale = self._coders[part.key], part.residual, part.coding.residual_scale
-        warm_up_rounds = _WARM_UP_ROUNDS if part.key in self._unstarted else 0
+        is_first = part.key in self._unstarted
         self._unstarted.discard(part.key)
-        with torch.autocast(residual.device.type, enabled=False):
-            measured = coder.measure(part.values, residual, residual_scale, is_first=warm_up_rounds > 0)
-            for rounds_left in reversed(range(1 + warm_up_rounds)):
-                leaders.maximise(summary := coder.summarise(measured))
-                scales = coder.agree(summary)
-                sums, sent = self._sum_factors(coder.project(part.values, scales), part, leaders)
-                if not rounds_left:
-                    coder.keep_the_rest(sent, scales, part.values, residual, residual_scale)
-                    coder.expand(sums, scales, part.values)
-                coder.update_bases(sums)
+        rescales = self._coders[part.key].count_step() or is_first
+        if self._captured is not None and part.key in self._captured:
+            self._captured.replay(part, rescales=rescales)
+        else:
+            self._step(part, leaders, rescales=rescales, warm_up_rounds=_WARM_UP_ROUNDS if is_first else 0)
+            if self._captured is not None:  # That step has started cuBLAS and cuSOLVER, which a capture cannot.
+                assert isinstance(leaders, NcclGroup)
+                self._captured.capture(self._step, part, leaders)
         return Reduced.everywhere(len(part.values), leaders)
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,6 +121,20 @@ class LowRank(CodedAllReduce):
         shapes, treatments = self.context.compression.shapes, self.context.compression.treatments
         matrices = [Matrix(bucket.spans[i].start, *shapes[i].as_matrix(), *treatments[i].ranks) for i in bucket.members]
         return LowRankCoder(matrices, self.context.comm.device)
+
+    def _step(self, part: GradientSlice, leaders: Group, *, rescales: bool, warm_up_rounds: int = 0) -> None:
+        assert part.coding is not None and part.residual is not None
+        coder, residual, residual_scale = self._coders[part.key], part.residual, part.coding.residual_scale
+        with torch.autocast(residual.device.type, enabled=False):
+            measured = coder.measure(part.values, residual, residual_scale, rescales=rescales)
+            for rounds_left in reversed(range(1 + warm_up_rounds)):
+                leaders.maximise(summary := coder.summarise(measured))
+                scales = coder.agree(summary)
+                sums, sent = self._sum_factors(coder.project(part.values, scales), part, leaders)
+                if not rounds_left:
+                    coder.keep_the_rest(sent, scales, part.values, residual, residual_scale)
+                    coder.expand(sums, scales, part.values)
+                coder.update_bases(sums)
 
     def _sum_factors(self, factors: Tensor, part: GradientSlice, leaders: Group) -> tuple[Tensor, Tensor]:
         """The decoded sums, and this host's share in them, which differs from its factors by the codec's errors."""
