@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import torch
 from PIL import Image
@@ -103,13 +104,14 @@ def trainer(facts):
 def other_tests(facts):
     """The tests marked `gpu`, except those that the other parts cover."""
     paths = [path for path in Path("tests").rglob("test_*.py") if re.search(r"mark\.gpu|=on_a_gpu", path.read_text())]
-    options = ["--collect-only"] if IS_REHEARSAL else ["--numprocesses", "6"]
+    options = ["--collect-only"] if IS_REHEARSAL else ["--numprocesses", "12", "--dist", "worksteal", "--timeout", "60"]
     selection = ["-m", "gpu", "-k", "not (test_cuda.py and test_ddps_numbers)"]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *options, *selection, *paths]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    print(result.stdout)
-    facts["summary"] = result.stdout.strip().rpartition("\n")[2]
-    assert result.returncode == 0 and "skipped" not in facts["summary"], facts["summary"]
+    with tempfile.NamedTemporaryFile() as report:  # The output goes straight to the log, which then shows any hang.
+        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--junitxml", report.name]
+        status = subprocess.run([*command, *options, *selection, *paths]).returncode
+        counts = ElementTree.parse(report.name).find("testsuite").attrib
+    facts.update({name: int(counts[name]) for name in ("tests", "failures", "errors", "skipped")})
+    assert status == 0 and not facts["skipped"], facts
 
 
 def _compare_with_ddp(facts, loops, *, world_size, ranks_per_host):
