@@ -97,7 +97,8 @@ def test_the_loss_on_a_gpu_is_the_same_and_never_waits():
     random = torch.Generator().manual_seed(0)
     outputs = [torch.randn(8, 8732, 4, generator=random).requires_grad_() for _ in range(2)]
     boxes = (10 + 140 * torch.rand(8, 5, 2, 2, generator=random)).cumsum(2).flatten(2)
-    labels = torch.randint(4, (8, 5), generator=random).sort(descending=True).values  # Padding comes last.
+    labels = torch.randint(4, (8, 5), generator=random).sort(descending=True).values
+    boxes[labels == 0] = 0  # Padding is zeros, and comes last.
     batch = *outputs, boxes, labels, build("resnet18", 300).anchors
     moved = [tensor.cuda() for tensor in batch]
     torch.cuda.set_sync_debug_mode("error")
