@@ -160,9 +160,8 @@ def queue(tensors: Iterable[Tensor], operation: Operation) -> None:
     plain = []
     with _changing_class:
         for tensor in tensors:
-            if type(tensor) in _guarded_classes:
-                attributes = tensor.__dict__
-                attributes["_queued"] = (*attributes.get("_queued", ()), operation)
+            if is_guarded(tensor):
+                vars(tensor)["_queued"] = (*queued(tensor), operation)
             else:
                 plain.append(tensor)
     apply_queued((tensor, (operation,)) for tensor in plain)
