@@ -29,6 +29,7 @@ _PREFETCH_DISTANCE_BYTES = 3072
 
 class CpuKernels:
     def __init__(self, codec: Cast | Scaled, processor: Processor) -> None:
+        release_compiler()  # Loading LLVM touches other pages than compiling does, and together they would be the peak.
         self._merge = _write_merge(codec).compile(processor)
         self._decode = _write_decode(codec).compile(processor)
         self._block_bytes = codec.block_bytes

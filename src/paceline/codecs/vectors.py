@@ -6,7 +6,7 @@ seeing how to vectorise a loop. No instruction allows fast math, so every CPU co
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import binding, ir
@@ -15,6 +15,14 @@ HALF, FLOAT = ir.HalfType(), ir.FloatType()
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 Operand: TypeAlias = "Vector | float | Sequence[float]"
+
+_shared_scalar = cache(ir.Constant)
+
+
+def _constant(element: ir.Type, numbers: Iterable[float]) -> ir.Constant:
+    """Equal lanes share one object. Python would keep the memory of so many small ones, which is 2 MB for a codec."""
+    lanes = [_shared_scalar(element, number) for number in numbers]
+    return ir.Constant(ir.VectorType(element, len(lanes)), lanes)
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Vector", Operand], "Vector"]:
@@ -53,13 +61,13 @@ class Vector:
     def like(self, other: Operand) -> "Vector":
         if isinstance(other, Vector):
             return other if len(other) == len(self) else other.take([0] * len(self))
+        if isinstance(other, Sequence):
+            return self._with(_constant(self.element, other))
         return self._with(ir.Constant(self.value.type, other))
 
     def take(self, lanes: Iterable[int], then: "Vector | None" = None) -> "Vector":
         """The given lanes of this vector, whose numbering goes on into `then`."""
-        mask = list(lanes)
-        constant = ir.Constant(ir.VectorType(INT, len(mask)), mask)
-        return self._with(self.builder.shuffle_vector(self.value, (then or self).value, constant))
+        return self._with(self.builder.shuffle_vector(self.value, (then or self).value, _constant(INT, lanes)))
 
     def halves(self) -> tuple["Vector", "Vector"]:
         return self.take(range(len(self) // 2)), self.take(range(len(self) // 2, len(self)))
