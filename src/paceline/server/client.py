@@ -164,6 +164,8 @@ class Connection:
         while self._submitted:
             calls, priority = self._submitted.popleft()
             self._socket.enqueue_all(map(self._begin, calls), priority)
+            # Otherwise what fills the windows would depend on when this thread wakes, and differ between the workers.
+            self._socket.flush()
 
     def _begin(self, call: Call) -> Outgoing:
         number = next(self._ids)
