@@ -92,6 +92,11 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a strided tensor stands for a batch of them, as under `vmap`."""
+    return not torch._C._has_storage(tensor)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -270,6 +275,8 @@ def is_recompilation(compilation: Any) -> bool:
 _WARNED_OF_CAPTURABLE = "_warned_capturable_if_run_uncaptured"
 LAYER_VERSIONS = "_metadata"
 """The attribute of a module's state dict that holds the version of each layer."""
+linear: Callable[..., Tensor] = _private("_C._nn.linear")
+"""What `functional.linear` is, unless a library has replaced it."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_buffers")
 own_modules: Callable[[nn.Module], Mapping[str, nn.Module | None]] = operator.attrgetter("_modules")

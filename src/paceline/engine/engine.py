@@ -18,6 +18,7 @@ from paceline.engine.backward import GradientSync, Listener
 from paceline.engine.changes import ModelChanges
 from paceline.engine.consistency import steps_between_checks
 from paceline.engine.gradients import PendingGradients
+from paceline.engine.large_gradients import reuse_gradient_memory
 from paceline.engine.members import Members
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
@@ -126,6 +127,7 @@ class Engine(abc.ABC):
                 "with CUDA_DEVICE_MAX_CONNECTIONS=1, a GPU starts all work in one order, so the exchange cannot "
                 "overlap the next forward. Unset it, or set it to 32."
             )
+        self._large_gradients = reuse_gradient_memory(members.modules.values())  # Factors may take these layers over.
         self.sync = GradientSync(
             members, comm, options, self.warnings, self._should_average, sends_buffers=self.owns_buffers
         )
@@ -143,6 +145,7 @@ class Engine(abc.ABC):
         self.updater.settle()
         self.sync.settle()
         self.sync.close()
+        self._large_gradients.clear()
 
     def _rebuild(self, members: Members, new_parameters: list[Tensor]) -> None:
         self._dismantle()

@@ -154,7 +154,7 @@ class PendingGradients:
             return
         moving = {i: g for i, g in gradients.items() if g is not None and id(g) not in self._aliased}
         kept = aliases.find_not_alone(moving)
-        if process.is_slow_to_free(self.layout.buckets[number].flat):
+        if process.is_outside_heap(self.layout.buckets[number].flat):
             kept = list(moving)
         for index in kept:
             if not views[index].holds(moving[index]):
@@ -179,7 +179,7 @@ class PendingGradients:
         if not self._local:
             return
         unshared = self._local.keys() - aliases.find_shared(self._local)
-        if large := list(filter(process.is_slow_to_free, [self._local.pop(index) for index in unshared])):
+        if large := list(filter(process.is_outside_heap, [self._local.pop(index) for index in unshared])):
             process.free_in_background(large)
 
     def _guard(self, number: int, gradients: dict[int, Tensor]) -> None:

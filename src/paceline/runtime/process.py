@@ -83,8 +83,8 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
-def is_slow_to_free(tensor: Tensor) -> bool:
-    """The system takes such a tensor back page by page, which for VGG-16's largest gradient delays backward."""
+def is_outside_heap(tensor: Tensor) -> bool:
+    """The system hands out such a tensor, and takes it back, page by page, which is slow."""
     return tensor.nbytes > _LARGEST_HEAP_BLOCK_BYTES and tensor.is_cpu
 
 
