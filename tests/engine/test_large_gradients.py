@@ -26,6 +26,14 @@ def keep_local_gradients(run):
     run.see(*kept)
 
 
+def hook_both_parameters(run):
+    model, optimizer, net = run.start(Net())
+    for parameter in model.wide.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda own: run.see(own.grad))
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+
+
 def take_jacobians(run):
     model, optimizer, net = run.start(Net())
     for _ in range(STEPS):
@@ -62,6 +70,7 @@ def change_linear_layers_later(run, how):
 LOOPS = {
     **{name: (loop, options) for name, (loop, options, _) in test_factors.LOOPS.items() if name != "copied"},
     "kept local gradients": ((keep_local_gradients,), {}),
+    "hooks in order": ((hook_both_parameters,), {}),
     "jacobians": ((take_jacobians,), {}),
     **{f"other {how}": ((change_linear_layers_later, how), {}) for how in ("method", "function", "mode")},
 }

@@ -60,7 +60,7 @@ def _eager_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     if attached is None or not _is_ordinary_training(layer, inputs, attached):
         return type(layer).forward(layer, inputs)
     rows, bias = _autocast(inputs.reshape(-1, inputs.shape[-1])), layer.bias
-    outputs: Tensor = _Linear.apply(rows, attached.weight, None if bias is None else _autocast(bias), attached)
+    outputs: Tensor = _Linear.apply(rows, None if bias is None else _autocast(bias), attached.weight, attached)
     return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -96,21 +96,24 @@ def _is_asked_for(accumulator: Any) -> bool:
 
 
 class _Linear(torch.autograd.Function):
+    """The bias precedes the weight, so that their hooks run in the same order as under torch's own backward."""
+
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, attached: WeightGradient) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, weight: Tensor, attached: WeightGradient) -> Tensor:
         # Not the weight as autocast wants it: a layer that is called many times would keep a copy for each.
         ctx.save_for_backward(inputs, weight if ctx.needs_input_grad[0] else None)
         ctx.attached = attached
         return functional.linear(inputs, _autocast(weight), bias)
 
     @staticmethod
+    @torch.compiler.disable  # Compiled autograd would trace it.
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        needs_inputs, _, needs_bias, _ = ctx.needs_input_grad
-        _, (accumulator, _), *_ = ctx.next_functions
+        needs_inputs, needs_bias, *_ = ctx.needs_input_grad
+        accumulator, _ = ctx.next_functions[-1]
         return (
             gradient @ weight.to(gradient.dtype) if needs_inputs else None,
-            ctx.attached.compute(inputs, gradient) if _is_asked_for(accumulator) else None,
             gradient.sum(0) if needs_bias else None,
+            ctx.attached.compute(inputs, gradient) if _is_asked_for(accumulator) else None,
             None,
         )
