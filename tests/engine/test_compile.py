@@ -9,8 +9,9 @@ from torch import nn
 
 import paceline
 from paceline.engine import guard
+from paceline.errors import PacelineError
 from paceline.exchange import topology
-from tests.engine.harness import STEPS, WIDTH, check, hold_slices_back, make_layers, make_sgd
+from tests.engine.harness import STEPS, WIDTH, check, hold_slices_back, make_layers, make_sgd, train
 from tests.support import needs
 from tests.support.ranks import on_ranks
 
@@ -77,6 +78,55 @@ def compile_the_whole_step(run):
 
 def test_a_compiled_training_step():
     check(compile_the_whole_step, overlaps=None, note=...)
+
+
+def trace_the_backward(run):
+    _, optimizer, net = run.start()
+    torch._dynamo.config.trace_autograd_ops = True
+
+    def forward_and_backward(batch):
+        net(batch).square().mean().backward()
+
+    if run.engine == "paceline":
+        forward_and_backward = torch.compile(forward_and_backward, backend="aot_eager")
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        forward_and_backward(run.batch())
+        optimizer.step()
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="needs a later torch")
+def test_gradients_are_averaged_where_dynamo_would_trace_the_backward():
+    check(trace_the_backward, overlaps=None, note=...)
+
+
+def use_compiled_autograd(run):
+    torch._dynamo.config.compiled_autograd = True
+    with pytest.raises(PacelineError, match="compiled_autograd = False"):
+        compile_the_whole_step(run)
+
+
+def test_compiled_autograd_is_refused():
+    on_ranks(2, train, "paceline", use_compiled_autograd)
+
+
+class Rebinding(nn.Linear):
+    def forward(self, batch):
+        self.mean = batch.mean()
+        return super().forward(batch)
+
+
+def rebind_a_buffer_in_one_graph(run):
+    model = Rebinding(WIDTH, WIDTH)
+    model.register_buffer("mean", torch.zeros(()))
+    _, optimizer, net = run.start(model)
+    net = torch.compile(net, backend="aot_eager", fullgraph=run.engine == "paceline")
+    for _ in range(STEPS):
+        run.step(net, optimizer)
+
+
+def test_rebinding_a_buffer_breaks_no_graph():
+    check(rebind_a_buffer_in_one_graph, overlaps=None, note=...)
 
 
 def compile_equal_blocks(run, as_function):

@@ -243,6 +243,10 @@ def has_compiled() -> bool:
     return "torch._dynamo" in sys.modules and bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def is_in_compiled_autograd() -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+
+
 def is_compiled(tensor: Tensor) -> bool:
     """Whether a compiled graph takes the tensor as a weight."""
     return is_any_compiled([tensor])

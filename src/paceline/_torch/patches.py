@@ -163,6 +163,17 @@ class Patches:
 
         self._wrap(GuardBuilder, "TENSOR_MATCH", match)
 
+    def keep_backwards_out_of_graphs(self) -> None:
+        """With `trace_autograd_ops`, Dynamo would take a call of `backward` into a graph, where no hook runs."""
+        from torch._dynamo import exc, variables
+
+        def break_graph(*_args: Any, **_kwargs: Any) -> None:
+            reason = "paceline averages gradients in hooks, which a traced backward() would skip."
+            exc.unimplemented(gb_type="backward() under paceline", context="", explanation=reason, hints=[])
+
+        if hasattr(variables.TensorVariable, "_collect_backward_inputs"):  # in later releases
+            self._wrap(variables.TensorVariable, "_collect_backward_inputs", break_graph)
+
     def track_cuda_streams(self) -> None:
         """Fill `cuda_streams`."""
         if self._wrap(torch.cuda.Stream, "__init__", lambda _, stream, *_args, **_options: cuda_streams.add(stream)):

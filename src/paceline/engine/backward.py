@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from paceline import telemetry
+from paceline import _torch, telemetry
 from paceline._torch import checks, patches
 from paceline.comm import streams
 from paceline.comm.communicator import Communicator
@@ -154,6 +154,11 @@ class GradientSync:
         self.step.close_norms()
         if streams.is_capturing_graph(self._comm.device):
             raise PacelineError("paceline cannot run within a CUDA graph. Capture no backward, or use torch's DDP.")
+        if _torch.is_in_compiled_autograd():
+            raise PacelineError(
+                "paceline cannot average gradients under compiled autograd, which reorders their hooks. "
+                "Set torch._dynamo.config.compiled_autograd = False. torch.compile still compiles the model's backward."
+            )
         if synchronised := self._should_average():
             self._vote(steps=False)
         self.buffers.stop_watching()

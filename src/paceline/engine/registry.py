@@ -92,6 +92,7 @@ def _add(members: Members, make: Callable[[Members], AnyEngine]) -> AnyEngine:
             unscale=_given(_known_norms, clipping.unscale_gradients),
             update_average=_given(lambda: [e.averages for e in _live_engines()], averaging.update_parameters),
         )
+    engine.patches.keep_backwards_out_of_graphs()
     _watch_registrations()
     _watch_exit(os.getpid())
     _prepare_compiler()
@@ -211,9 +212,11 @@ def _before_compiling(compilation: Any) -> None:
 @functools.cache
 def _watch_registrations() -> None:
     """These hooks stay. An engine ends when it is collected, which may be while torch is going through the hooks."""
-    nn.modules.module.register_module_module_registration_hook(_on_registration)
-    nn.modules.module.register_module_parameter_registration_hook(_on_registration)
-    nn.modules.module.register_module_buffer_registration_hook(_on_buffer_registration)
+    on_member = _registration_hook(lambda engine: engine.changes.expect())
+    on_buffer = _registration_hook(lambda engine: engine.sync.buffers.expect_use())
+    nn.modules.module.register_module_module_registration_hook(on_member)
+    nn.modules.module.register_module_parameter_registration_hook(on_member)
+    nn.modules.module.register_module_buffer_registration_hook(on_buffer)
 
 
 @functools.cache
@@ -233,20 +236,19 @@ def _wrapped_engines() -> list[WrappedEngine]:
     return [engine for engine in _live_engines() if isinstance(engine, WrappedEngine)]
 
 
-def _engines_with(module: nn.Module) -> list[Engine]:
-    if torch.compiler.is_compiling():
-        return []
-    return [engine for engine in _live_engines() if engine.members.includes(module)]
+def _registration_hook(tell: Callable[[Engine], None]) -> Callable[..., None]:
+    @torch.compiler.disable
+    def tell_engines(module: nn.Module) -> None:
+        for engine in _live_engines():
+            if engine.members.includes(module):
+                tell(engine)
 
+    @_torch.never_compile  # Dynamo fails on the half-built module that torch.compile registers a model with.
+    def hook(module: nn.Module, _name: str, _value: object) -> None:
+        if not torch.compiler.is_compiling():
+            tell_engines(module)
 
-def _on_registration(module: nn.Module, _name: str, _value: object) -> None:
-    for engine in _engines_with(module):
-        engine.changes.expect()
-
-
-def _on_buffer_registration(module: nn.Module, _name: str, _buffer: Tensor | None) -> None:
-    for engine in _engines_with(module):
-        engine.sync.buffers.expect_use()
+    return hook
 
 
 @torch.compiler.disable
