@@ -31,7 +31,7 @@ class Topology:
         self.is_leader = comm.rank in leaders
         self.links = Links(comm.world_size, len(leaders), comm.servers)
         self.gather_share = gather_share(len(leaders), comm.servers)
-        senders = len(comm.hosts if comm.uses_nccl else leaders)
+        senders = len(comm.hosts if comm.uses_nccl or not may_compress else leaders)
         self.choose_slice_bytes = partial(
             choose_slice_bytes, senders, model_bytes, servers=comm.servers, on_gpu=comm.on_gpu, on_nccl=comm.uses_nccl
         )

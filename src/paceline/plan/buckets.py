@@ -70,6 +70,8 @@ def choose_slice_bytes(
     elif servers:
         # A slice goes all the way up before any of it comes down, so only several small ones fill both directions.
         size_bytes = usual_bytes if on_gpu else 2**20
+    elif hosts == 1:
+        size_bytes = 8 * 2**20  # No link has to be hidden, and the cores that train also move the bytes.
     else:
         size_bytes = min(usual_bytes, max(usual_bytes // 8, share_bytes))
     return max(size_bytes, round((1.0 if usable_servers(servers, compression) else ratio) * _LEAST_COMPRESSED_BYTES))
