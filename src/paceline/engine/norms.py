@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from operator import attrgetter
+from operator import attrgetter, is_not
 
 import torch
 from torch import Tensor
@@ -57,7 +57,10 @@ class GradientNorms:
             self._when_read[index] = _torchs_norm(gradient)
 
     def replace(self, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
-        """The tensors, with a scalar in place of each gradient whose norm is known. Its absolute value is that norm."""
+        """Tensors with the same total norm. A scalar takes the place of each gradient whose norm is known.
+
+        If all are known, the result is one vector, since each tensor costs a GPU's host several operations.
+        """
         if not any(map(self.includes, tensors)) or (norms := self._ask(order)) is None:
             return list(tensors)
 
@@ -78,10 +81,11 @@ class GradientNorms:
             return known.where(now == self._when_read[index], now.to(tensor.dtype))
 
         with guard.bypassed():
-            if self._are_as_sent(tensors):  # the usual case, in which a GPU's host has no time to go one by one
-                scalars = scaled(tensors[0].dtype)
-                return [scalars[self._indices[id(tensor)]] for tensor in tensors]
-            return list(map(stand_in, tensors))
+            if self._are_all_as_sent(tensors, len(norms)):
+                return [norms.to(tensors[0].dtype)]
+            replaced = list(map(stand_in, tensors))
+            are_known = all(map(is_not, replaced, tensors)) and have_one_real_type(replaced)
+            return [torch.stack(replaced)] if are_known else replaced
 
     def probe_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         """A scalar that is finite if all of their values are."""
@@ -113,9 +117,10 @@ class GradientNorms:
         self._asked.add(order)
         return self._shared.wait(order) if self._shared is not None and order in self._shared.orders else None
 
-    def _are_as_sent(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether all are pending gradients of one real type, on which nothing is queued."""
-        if self._unknown or any(self._factors.values()) or not self.includes_all(tensors):
+    def _are_all_as_sent(self, tensors: Sequence[Tensor], count: int) -> bool:
+        """Whether they are the gradients of all parameters in order, pending, of one real type, and unchanged."""
+        indices = list(map(self._indices.get, map(id, tensors)))
+        if self._unknown or any(self._factors.values()) or indices != list(range(count)):
             return False
         return guard.are_untouched(tensors) and have_one_real_type(tensors)
 
