@@ -23,8 +23,8 @@ from paceline.plan.order import LONG_ROUND_TRIP_SECONDS
 from paceline.runtime import rendezvous
 from paceline.runtime.collectives import keep_in_forks
 from paceline.runtime.job import identify_machine
+from paceline.runtime.ranks import server_count
 from paceline.runtime.scheduling import schedule_gloo_as_batch
-from paceline.server import server_count
 
 Partition = tuple[tuple[int, ...], ...]
 """The ranks of each of several groups."""

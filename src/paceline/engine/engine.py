@@ -29,7 +29,7 @@ from paceline.exchange.selector import ExchangeSelector
 from paceline.plan.options import Options
 from paceline.recording.recorder import Recorder, wanted_recorder
 from paceline.runtime import collectives, process
-from paceline.server import server_count
+from paceline.runtime.ranks import server_count
 
 
 class Engine(abc.ABC):

@@ -12,7 +12,6 @@ from paceline.exchange.buckets import BucketSlice
 from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import GradientSlice
 from paceline.plan.buckets import divide, servers_share
-from paceline.server import job_client
 
 
 class Servers(HierarchicalExchange):
@@ -27,6 +26,8 @@ class Servers(HierarchicalExchange):
         self._keep_residuals = False  # whether the servers do, for the present buckets
         self._exact, self._coded = AllReduce(context), CodedAllReduce(context)
         if self._count:
+            from paceline.server import job_client  # Other jobs need neither its memory nor ZeroMQ.
+
             self._client = job_client()
 
     def select(self, remaining: Set[int]) -> Set[int]:

@@ -29,7 +29,7 @@ from paceline.errors import PacelineError
 from paceline.files import replacing
 from paceline.recording import FILE_NAME, Flow, RankRecord, StepEnd, StepSampler, has_timeline
 from paceline.runtime.process import at_exit, uncaught_exception
-from paceline.server import server_count
+from paceline.runtime.ranks import server_count
 
 VARIABLE = "PACELINE_RECORD"
 _TICK_SECONDS = 1.0

@@ -110,6 +110,17 @@ def stated_local_rank(rank: int, world_size: int) -> int | None:
     return None
 
 
+def server_count() -> int:
+    """The number of server processes in the job. With none, each worker of a key-value store runs a server thread."""
+    return parse_integer("PACELINE_SERVERS", os.environ.get("PACELINE_SERVERS") or "0")
+
+
+def parse_integer(name: str, text: str) -> int:
+    if not text.strip().isdecimal():
+        raise InputError(f"{name} must be a non-negative integer, but got {text!r}.")
+    return int(text)
+
+
 def is_srun_task() -> bool:
     return _launcher_names() is _SRUN
 

@@ -23,6 +23,7 @@ from paceline.errors import InputError, PacelineError, PeerLostError
 from paceline.runtime import interfaces, process, sitehook
 from paceline.runtime.job import Job, init
 from paceline.runtime.process import at_exit, uncaught_exception
+from paceline.runtime.ranks import parse_integer, server_count
 from paceline.runtime.scheduling import schedule_as_batch
 from paceline.runtime.store_gate import SECRET_VARIABLE
 from paceline.server.client import Client, ServerAddress
@@ -87,19 +88,8 @@ def _require_variable(name: str) -> str:
     return os.environ[name]
 
 
-def _parse_integer(name: str, text: str) -> int:
-    if not text.strip().isdecimal():
-        raise InputError(f"{name} must be a non-negative integer, but got {text!r}.")
-    return int(text)
-
-
 def _master_address() -> tuple[str, int]:
-    return _require_variable("MASTER_ADDR"), _parse_integer("MASTER_PORT", _require_variable("MASTER_PORT"))
-
-
-def server_count() -> int:
-    """The number of server processes in the job. With none, each worker of a key-value store runs a server thread."""
-    return _parse_integer("PACELINE_SERVERS", os.environ.get("PACELINE_SERVERS") or "0")
+    return _require_variable("MASTER_ADDR"), parse_integer("MASTER_PORT", _require_variable("MASTER_PORT"))
 
 
 def job_client() -> Client:
@@ -228,7 +218,7 @@ def _leave(client: Client, own_server: threading.Thread | None, _store_to_keep_o
 
 def serve() -> None:
     """Serve the job that the environment describes, until its workers have left."""
-    index = _parse_integer("PACELINE_SERVER_RANK", _require_variable("PACELINE_SERVER_RANK"))
+    index = parse_integer("PACELINE_SERVER_RANK", _require_variable("PACELINE_SERVER_RANK"))
     if index >= server_count():
         raise InputError(f"PACELINE_SERVER_RANK must be below PACELINE_SERVERS ({server_count()}), but got {index}.")
     secret, (host, port) = _require_variable(SECRET_VARIABLE), _master_address()
