@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from paceline.launch.sync import read_listing
+from paceline.launch.listing import read_listing
 from tests.launch.runs import by_rank
 from tests.support import needs
 

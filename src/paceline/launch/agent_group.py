@@ -17,8 +17,9 @@ from typing import NamedTuple, TypeVar
 from paceline.launch.channel import ConnectionDropped, HostError
 from paceline.launch.connection import AgentConnection, error_with_status
 from paceline.launch.hosts import Host
+from paceline.launch.packages import environment_spec
 from paceline.launch.spec import HostSetup, forwarded_variables
-from paceline.launch.sync import Sync, copy_files, environment_spec
+from paceline.launch.sync import Sync, copy_files
 from paceline.launch.transport import Transport
 from paceline.text import format_list
 

@@ -1,4 +1,4 @@
-"""What hosts are sent: the working folder for --sync-dst-dir, and the packages for --prepare.
+"""Copies the working folder to the hosts, for --sync-dst-dir.
 
 The job runs this machine's code, and a host's own results stay in place. Nothing is copied back, so a host may hold
 the only trained model, under the name of a stale file here. A host's file is known to be a copy from this machine by
@@ -7,33 +7,28 @@ its size and time, which rsync preserves and this machine records.
 
 import asyncio
 import hashlib
-import io
 import json
 import math
 import os
 import re
 import secrets
-import shutil
-import subprocess
-import tempfile
 import time
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
-from importlib import metadata
 from pathlib import Path, PurePosixPath
 
 from paceline.errors import InputError
 from paceline.launch import jobs
-from paceline.launch.agent import environment, protocol
+from paceline.launch.agent import environment
 from paceline.launch.agent.environment import Entry
 from paceline.launch.channel import ConnectionDropped, HostError
 from paceline.launch.connection import AgentConnection
 from paceline.launch.hosts import Host
+from paceline.launch.listing import read_listing
 from paceline.launch.transport import Transport, capture
 from paceline.text import format_list
 
@@ -51,17 +46,6 @@ _RESULT = re.compile(
 _NUMBERED = re.compile(r"(^|[-_=.]|step|epoch|iter|ckpt|checkpoint)\d", re.IGNORECASE)
 _WRITING_NS = 2 * 10**9  # From a program's last write to a file until it has renamed it.
 _NAMES_PER_REQUEST = 2000
-
-_SECRET_NAME = re.compile(
-    r"""(^|/) ( [^/]*\.(env|envrc|pem|key|ppk|p12|pfx|jks|keytab|kubeconfig)
-              | \.env[._-](?!example$|sample$|template$)[^/]+
-              | [._]netrc | \.(pypirc|npmrc|pgpass|s3cfg|boto|git-credentials) | id_(rsa|dsa|ecdsa|ed25519)
-              | \.?(credentials|secrets?)(\.(json|ya?ml|toml|ini|txt|csv))? | kaggle\.json | kubeconfig | rclone\.conf
-              | \.(ssh|aws|gnupg|kube|azure|docker|secrets|huggingface|config/gcloud)/.* )$""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
-_MAX_KEY_BYTES = 1 << 14
 
 
 class Action(Enum):
@@ -304,68 +288,6 @@ def _series(path: str) -> tuple[str, str]:
     return folder, re.sub(r"\d+", "0", name)
 
 
-@dataclass
-class Listing:
-    """Paths start at the listed folder."""
-
-    files: list[str] = field(default_factory=list)
-    tracked: set[str] = field(default_factory=set)
-    """Those of `files` that have been added to git."""
-    secrets: list[str] = field(default_factory=list)
-    """The files that are left out only because they look like credentials."""
-
-
-def read_listing(folder: Path) -> Listing:
-    """What git would track in `folder`, repository or not, with nested repositories and without environments.
-
-    A file that looks like a credential is left out, unless git tracks it or .gitignore has the line `!NAME`.
-    """
-    for program in "git", "rsync":
-        if not shutil.which(program):
-            raise InputError(f"--sync-dst-dir needs {program} on this machine. Install it.")
-    command = ["ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", "--exclude=__pycache__"]
-    # rsync's own reading of .gitignore gets `!` and `**` wrong. Status 1 is "in a repository, and not ignored".
-    if _git(folder, "check-ignore", "-q", ".").returncode == 1:
-        result = _git(folder, *command)
-    else:
-        with tempfile.TemporaryDirectory() as empty:
-            _git(folder, "init", "--bare", empty)
-            result = _git(folder, "--git-dir", empty, "--work-tree", ".", *command)
-    if result.returncode:
-        raise InputError(f"git cannot list the files in {folder}: {os.fsdecode(result.stderr).strip()}")
-    environments = tuple(f"{mark.parent.name}/" for mark in folder.glob("*/pyvenv.cfg"))
-    ignore_file = folder / ".gitignore"
-    rules = os.fsdecode(ignore_file.read_bytes()).splitlines() if ignore_file.is_file() else []
-    asked_for = {rule[1:].strip().removeprefix("/") for rule in rules if rule.startswith("!")}
-    listing = Listing()
-    for line in filter(None, os.fsdecode(result.stdout).split("\0")):
-        tag, name = line.split(" ", 1)
-        path = folder / name
-        if name.startswith(environments):
-            continue
-        if path.is_symlink() or path.is_file():
-            if tag != "?":
-                listing.tracked.add(name)
-            is_held_back = tag == "?" and name not in asked_for and _looks_secret(name, path)
-            (listing.secrets if is_held_back else listing.files).append(name)
-        elif (path / ".git").exists():
-            inner = read_listing(path)
-            listing.files += [str(Path(name, file)) for file in inner.files]
-            listing.tracked |= {str(Path(name, file)) for file in inner.tracked}
-            listing.secrets += [str(Path(name, file)) for file in inner.secrets]
-    return listing
-
-
-def _looks_secret(name: str, path: Path) -> bool:
-    if _SECRET_NAME.search(name):
-        return True
-    # ssh keys and the keys of cloud service accounts take any name.
-    with suppress(OSError):
-        if path.suffix in ("", ".json") and path.stat().st_size < _MAX_KEY_BYTES:
-            return bool(_PRIVATE_KEY.search(path.read_bytes()))
-    return False
-
-
 async def copy_files(files: list[str], transport: Transport, host: Host, folder: str, timeout_seconds: float) -> None:
     """Send these files of the working folder to `folder` on `host`, in place of any that are there."""
     options = ["--links", "--perms", "--times", "--ignore-times", "--protect-args", "--from0", "--files-from=-"]
@@ -388,45 +310,3 @@ def rsync_reason(error_text: str) -> str:
     if first > 0 and "connection unexpectedly closed" in lines[first]:
         first -= 1
     return lines[first].strip()
-
-
-def environment_spec(requirements: str) -> protocol.Message:
-    """The arguments of an agent's `prepare`: this copy of paceline, this machine's torch, and `requirements`."""
-    wheel_name, wheel = _build_wheel()
-    pins = "".join(
-        f"{name}=={distribution.version.partition('+')[0]}\n"
-        for name in ("torch", "torchvision")
-        for distribution in list(metadata.distributions(name=name))[:1]
-    )
-    files = {wheel_name: wheel, "pins.txt": pins.encode(), "requirements.txt": requirements.encode()}
-    return {
-        "name": hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
-        "files": {name: protocol.pack_bytes(content) for name, content in files.items()},
-        "pip_arguments": [wheel_name, "--constraint", "pins.txt", "--requirement", "requirements.txt"],
-    }
-
-
-def _build_wheel() -> tuple[str, bytes]:
-    """Pack the running package again, since it may have come from a checkout that no index knows."""
-    package = Path(__file__).parents[1]
-    distribution = metadata.distribution("paceline")
-    stem = f"paceline-{distribution.version}"
-    contents = {
-        str(path.relative_to(package.parent)): path.read_bytes()
-        for path in sorted(package.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    for name in "METADATA", "WHEEL", "entry_points.txt":
-        contents[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
-    record = f"{stem}.dist-info/RECORD"
-    contents[record] = "".join(f"{name},,\n" for name in [*contents, record]).encode()
-    wheel = io.BytesIO()
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for name, content in contents.items():
-            # No date, so that the hash is reproducible.
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return f"{stem}-py3-none-any.whl", wheel.getvalue()
-
-
-def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True)

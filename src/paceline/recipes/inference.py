@@ -17,7 +17,7 @@ from paceline.recipes.run_folder import CHECKPOINTS
 from paceline.recipes.task import Predictor, validate
 from paceline.recipes.trainer import devices
 from paceline.recipes.trainer.progress import print_progress
-from paceline.recipes.trainer.resume import Weights, read_progress, read_weights
+from paceline.recipes.trainer.weights import Weights, read_progress, read_weights
 from paceline.recipes.video.task import ClipClassifier
 from paceline.runtime.collectives import broadcast, gather_json, require_same
 

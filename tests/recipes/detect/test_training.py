@@ -21,7 +21,7 @@ from paceline.recipes.detect.detector import Detector
 from paceline.recipes.detect.network import describe
 from paceline.recipes.detect.task import Detection
 from paceline.recipes.detect.transforms import training_examples
-from paceline.recipes.trainer.resume import serialize_weights
+from paceline.recipes.trainer.weights import serialize_weights
 from tests.recipes.runs import PACELINE, each, facts, metrics, on_hosts, paceline, run, succeeded, weights
 from tests.support import needs
 from tests.support.boxes import write_voc

@@ -20,7 +20,7 @@ from paceline.recipes.classify.network import thumbnail_resnet
 from paceline.recipes.classify.task import Classification
 from paceline.recipes.detect import DetectOptions
 from paceline.recipes.detect.task import Detection
-from paceline.recipes.trainer.resume import load_initial_weights
+from paceline.recipes.trainer.weights import load_initial_weights
 from paceline.recipes.video import VideoOptions
 from paceline.recipes.video.task import VideoClassification
 from tests.recipes.conftest import TINY

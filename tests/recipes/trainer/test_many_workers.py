@@ -18,7 +18,7 @@ from paceline.data.recordio import write_records
 from paceline.recipes.classify.network import thumbnail_resnet
 from paceline.recipes.classify.task import Classification
 from paceline.recipes.trainer import devices
-from paceline.recipes.trainer.resume import serialize_weights
+from paceline.recipes.trainer.weights import serialize_weights
 from tests.recipes.runs import (
     PACELINE,
     each,

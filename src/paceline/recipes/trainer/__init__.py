@@ -34,10 +34,10 @@ from paceline.recipes.trainer.resume import (
     find_saved,
     is_resuming,
     resume_run,
-    serialize_weights,
     start_new_run,
 )
 from paceline.recipes.trainer.updaters import EngineUpdater, StoreUpdater, Updater, choose_dtype, make_schedule
+from paceline.recipes.trainer.weights import serialize_weights
 from paceline.recording.recorder import Recorder, recording
 from paceline.runtime import process
 from paceline.runtime.job import Job

@@ -17,7 +17,8 @@ from paceline.launch.platforms.ec2.aws import (
     Removal,
     find_resources,
 )
-from paceline.launch.platforms.ec2.creation import CreateRequests, Creation, InstanceGroup, Plan, check_quotas
+from paceline.launch.platforms.ec2.creation import CreateRequests, Creation
+from paceline.launch.platforms.ec2.planning import InstanceGroup, Plan, check_quotas
 
 pytestmark = pytest.mark.slow
 

@@ -28,16 +28,7 @@ from paceline.launch.platforms.ec2.aws import (
     Reply,
 )
 from paceline.launch.platforms.ec2.cluster import Cluster
-from paceline.launch.platforms.ec2.creation import (
-    CreateRequests,
-    Creation,
-    InstanceGroup,
-    Plan,
-    address_of,
-    check_quotas,
-    make_plan,
-    why_ended,
-)
+from paceline.launch.platforms.ec2.creation import CreateRequests, Creation, address_of, why_ended
 from paceline.launch.platforms.ec2.destination import FetchRecord, stamp
 from paceline.launch.platforms.ec2.options import (
     MARGIN,
@@ -48,6 +39,7 @@ from paceline.launch.platforms.ec2.options import (
     is_recipe,
     value_of,
 )
+from paceline.launch.platforms.ec2.planning import InstanceGroup, Plan, check_quotas, make_plan
 from paceline.launch.platforms.ec2.results import Results, send_files
 from paceline.launch.platforms.ssh import SshLauncher
 from paceline.launch.spec import JobSpec

@@ -29,11 +29,7 @@ from paceline.launch.platforms.ec2.aws import (
     Resource,
     find_resources,
 )
-from paceline.launch.platforms.ec2.creation import (
-    START_SECONDS,
-    address_of,
-    ssh_rule,
-)
+from paceline.launch.platforms.ec2.creation import START_SECONDS, address_of, ssh_rule
 from paceline.launch.platforms.ec2.destination import FetchRecord
 from paceline.launch.platforms.ec2.options import Ec2Options
 from paceline.launch.platforms.ec2.results import Results

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from paceline.errors import InputError
 from paceline.flags import option
-from paceline.launch import sync
 from paceline.launch.jobs import JobFolder
+from paceline.launch.listing import read_listing
 from paceline.launch.spec import IMAGE_FLAG, SSH_COMMAND_FLAG, WORKERS_PER_HOST_FLAG, JobSpec
 
 MAX_HOURS = 24 * 90
@@ -125,7 +125,7 @@ def collect_uploads(options: Ec2Options, spec: JobSpec) -> UploadSet:
     words = [word.partition("=")[2] if word.startswith("-") else word for word in spec.command]
     words += _implied_paths(spec.command)
     paths = [word for word in dict.fromkeys(words) if os.path.exists(word) and Path(word).parts]  # noqa: PTH110
-    tracked = sync.read_listing(Path.cwd()).files
+    tracked = read_listing(Path.cwd()).files
     known = set(tracked)
     extra = {}
     for source in [*filter(_is_inside, paths), *map(str, options.send or [])]:
