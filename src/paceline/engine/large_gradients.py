@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from paceline import _torch
-from paceline._torch import checks
-from paceline.exchange.linear_layers import WeightGradient, is_plain_linear
+from paceline.exchange.linear_layers import WeightGradient, find_plain_linears
 from paceline.runtime import process
 
 
@@ -41,7 +40,7 @@ class _InSpareMemory(WeightGradient):
 def reuse_gradient_memory(modules: Iterable[nn.Module]) -> list[WeightGradient]:
     """It lasts for as long as the result is held."""
     spare, attached = dict[int, torch.UntypedStorage](), list[WeightGradient]()
-    for layer in filter(is_plain_linear, modules if checks.support().factors else ()):
+    for layer in find_plain_linears(modules):
         if process.is_outside_heap(layer.weight) and layer.weight.requires_grad:
             attached.append(_InSpareMemory(layer.weight, spare))
             attached[-1].attach(layer)

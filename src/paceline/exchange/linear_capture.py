@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline import _torch
-from paceline._torch import checks
 from paceline.exchange.base import Context
-from paceline.exchange.linear_layers import WeightGradient, is_plain_linear
+from paceline.exchange.linear_layers import WeightGradient, find_plain_linears
 
 
 def multiply(factors: Tensor, into: Tensor, *, scale: float = 1.0, keep: bool = False) -> Tensor:
@@ -91,7 +90,7 @@ def capture_linears(
     The method `on_accumulated` is called once autograd has added all but the factors to that weight's gradient.
     """
     indices, captures = {id(tensor): index for index, tensor in enumerate(context.tensors)}, dict[int, LinearCapture]()
-    for layer in filter(is_plain_linear, context.modules if checks.support().factors else ()):
+    for layer in find_plain_linears(context.modules):
         index = indices.get(id(layer.weight))
         if index is not None and (rows := max_rows(index)):
             if index not in captures:

@@ -2,6 +2,7 @@
 
 import abc
 import weakref
+from collections.abc import Iterable
 from types import MethodType
 from typing import Any, TypeGuard
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paceline import _torch
+from paceline._torch import checks
 
 
 class WeightGradient(abc.ABC):
@@ -36,7 +38,12 @@ class WeightGradient(abc.ABC):
 _by_layer: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[WeightGradient]]" = weakref.WeakKeyDictionary()
 
 
-def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+def find_plain_linears(modules: Iterable[nn.Module]) -> list[nn.Linear]:
+    """The layers that a `WeightGradient` can be attached to."""
+    return list(filter(_is_plain_linear, modules)) if checks.support().factors else []
+
+
+def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether the module computes what `forward` below does, with a weight of its own."""
     if not isinstance(module, nn.Linear) or not _has_torchs_forward(module):
         return False
