@@ -91,6 +91,19 @@ def test_ddps_numbers():
             assert_same(found, expected, **{} if "clipped" in name else {"rtol": 0, "atol": 0})
 
 
+def compile_after_a_change():
+    paceline.init()
+    layer, batch = nn.Linear(3000, 3000), torch.randn(2, 3000)
+    paceline.parallelize(layer, torch.optim.SGD(layer.parameters(), 0.1))
+    with square_weights("method"):
+        found = torch.compile(layer, backend="eager", fullgraph=True)(batch)
+    return found.detach(), with_squared_weight(batch, layer.weight, layer.bias).detach()
+
+
+def test_compiled_code_runs_a_forward_that_was_replaced_later():
+    torch.testing.assert_close(*on_ranks(2, compile_after_a_change)[0])
+
+
 def find_gradient_addresses():
     paceline.init()
     layer, addresses, others = nn.Linear(3000, 3000), [], []

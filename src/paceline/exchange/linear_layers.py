@@ -56,9 +56,8 @@ def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
 
 def forward(self: nn.Linear, input: Tensor) -> Tensor:
     # Pickle finds a bound method again by its name, so a pickled layer comes back with torch's own.
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test that stands alone)
-        if not torch.compiler.is_compiling():
-            return _eager_forward(self, input)
+    if not torch.jit.is_scripting():
+        return type(self).forward(self, input) if torch.compiler.is_compiling() else _eager_forward(self, input)
     return functional.linear(input, self.weight, self.bias)
 
 
