@@ -1,7 +1,9 @@
 """Each average's norm, known to all ranks once every slice has been reduced, long before all have been gathered."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 
@@ -21,6 +23,8 @@ ORDERS = (2.0, math.inf)
 
 _SHORT_VALUES = 2**13
 _VECTOR_LANES = 64  # a multiple of any processor's
+
+_joining = threading.Lock()
 
 
 class SharedNorms:
@@ -83,9 +87,18 @@ def _norm_as_on_a_cpu(values: Tensor, position: int) -> Tensor:
         estimate, added = float(vector_norm(values)) ** 2 * position / len(values), 0.0
         for chunk in values.split(CACHED_VALUES):
             earlier = values.new_tensor(math.sqrt((estimate + max(added, 0)) / _VECTOR_LANES))
-            total = float(vector_norm(torch.cat([earlier.expand(_VECTOR_LANES), chunk])))
+            with _joining:
+                joined = _room_to_join()[: _VECTOR_LANES + len(chunk)]
+                total = float(vector_norm(torch.cat([earlier.expand(_VECTOR_LANES), chunk], out=joined)))
             added += total**2 - _VECTOR_LANES * float(earlier) ** 2
         if 0 < added < math.inf:
             return values.new_tensor(math.sqrt(added), dtype=torch.float64)
     exact: Tensor = vector_norm(values, dtype=torch.float64)
     return exact
+
+
+@cache
+def _room_to_join() -> Tensor:
+    """All channels share it. Fresh tensors of this size would leave several MB in the heap of each of their threads."""
+    with torch.inference_mode(False):
+        return torch.empty(_VECTOR_LANES + CACHED_VALUES, dtype=torch.float32, device="cpu")
