@@ -399,7 +399,7 @@ ENDS_MID_EXCHANGE = """
 import sys, torch, paceline
 job = paceline.init()
 model = torch.nn.Sequential(*(torch.nn.Linear(2000, 2000) for _ in range(4)))
-model, optimizer = paceline.parallelize(model, torch.optim.SGD(model.parameters(), 0.1))
+model, optimizer = paceline.parallelize(model, torch.optim.SGD(model.parameters(), 0.1), compression=sys.argv[1])
 for _ in range(2):
     model(torch.ones(2000)).sum().backward()
     optimizer.step()
@@ -411,11 +411,11 @@ print(float(model[3].bias.detach().sum()))
 
 
 @pytest.mark.slow
-def test_a_rank_that_exits_at_once_still_sends_its_share_and_keeps_its_status():
+@pytest.mark.parametrize("compression", ["none", "lowrank"])
+def test_a_rank_that_exits_at_once_still_sends_its_share_and_keeps_its_status(compression):
+    command = [sys.executable, "-c", ENDS_MID_EXCHANGE, compression]
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", ENDS_MID_EXCHANGE], env=os.environ | variables, stdout=subprocess.PIPE, text=True
-        )
+        subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
         for variables in job_variables(2)
     ]
     try:

@@ -11,6 +11,7 @@ from torch import nn
 
 import paceline
 from paceline.checkpoint import Checkpoints
+from paceline.comm import communicator
 from paceline.engine import exchange_state, load_exchange_state
 from paceline.errors import InputError
 from paceline.exchange import lowrank
@@ -253,22 +254,34 @@ def test_replicas_stay_equal_when_processors_sum_in_different_orders():
     check_descent(on_ranks(2, descend_on_processors_that_round_differently))
 
 
-def count_threads_that_compute(thread_bytes):
-    threads, step = set(), lowrank.LowRank._step
+def count_threads(model_bytes_for_a_thread):
+    """Those that send and those that compute, on a link with a long round trip."""
+    senders, computers = set(), set()
 
-    def noted_step(*arguments, **options):
-        threads.add(threading.get_ident())
-        step(*arguments, **options)
+    def note_thread(owner, name, threads):
+        method = getattr(owner, name)
 
-    mock.patch.object(lowrank.LowRank, "_step", noted_step).start()
-    mock.patch.object(lowrank, "_THREAD_BYTES", thread_bytes).start()
-    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(2)))
+        def noted(*arguments, **options):
+            threads.add(threading.get_ident())
+            return method(*arguments, **options)
+
+        mock.patch.object(owner, name, noted).start()
+
+    note_thread(lowrank.LowRank, "_step", senders)
+    for name in "measure", "project", "keep_the_rest", "expand", "update_bases":
+        note_thread(lowrank.LowRankCoder, name, computers)
+    mock.patch.object(lowrank, "_MODEL_BYTES_FOR_A_THREAD", model_bytes_for_a_thread).start()
+    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank())).start()
+    mock.patch.object(communicator, "LONG_ROUND_TRIP_SECONDS", 0).start()
+    model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(8)))
     paceline.parallelize(model, torch.optim.SGD(model.parameters()), **LOW_RANK)
-    model(torch.ones(1024)).sum().backward()
+    for _ in range(2):
+        model(torch.ones(1024)).sum().backward()
     paceline.synchronize()
-    return len(threads)
+    return len(senders), len(computers)
 
 
-def test_a_small_model_has_the_working_memory_of_only_one_thread():
-    assert on_ranks(2, count_threads_that_compute, lowrank._THREAD_BYTES) == [1, 1]
-    assert min(on_ranks(2, count_threads_that_compute, 1)) > 1
+@pytest.mark.parametrize(("model_bytes_for_a_thread", "computers"), [(2**26, 1), (2**24, 2), (1, 4)])
+def test_the_models_size_sets_how_many_threads_keep_working_memory(model_bytes_for_a_thread, computers):
+    for sending, computing in on_ranks(2, count_threads, model_bytes_for_a_thread):
+        assert sending > 4 and computing == computers

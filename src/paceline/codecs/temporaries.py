@@ -9,13 +9,15 @@ from torch import Tensor
 
 CACHED_VALUES = 2**18
 
+_SMALL_PIECE_VALUES, _PIECES_IN_A_TENSOR = 2**16, 16  # A heap keeps several times its largest temporary.
 _VALUES_ON_A_GPU = 2**23  # It gains from few kernels.
 _LARGEST_HEAP_BYTES = 2**23  # Below this, fresh pages cost more time than the memory is worth.
 
 
 def in_pieces(first: Tensor, *others: Tensor, dim: int = 0) -> Iterable[tuple[Tensor, ...]]:
     """Matching views of tensors that are equally long in `dim`. Each piece of the first fits the processor's cache."""
-    most_values = CACHED_VALUES if first.is_cpu else _VALUES_ON_A_GPU
+    on_a_cpu = min(CACHED_VALUES, max(_SMALL_PIECE_VALUES, first.numel() // _PIECES_IN_A_TENSOR))
+    most_values = on_a_cpu if first.is_cpu else _VALUES_ON_A_GPU
     if first.numel() <= most_values:
         return [(first, *others)]
     length = max(1, most_values * first.shape[dim] // first.numel())

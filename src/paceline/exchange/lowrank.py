@@ -1,8 +1,10 @@
 """The exchange for `compression="lowrank"`: the hosts agree on scales, and then sum each matrix's coded factors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +13,32 @@ from paceline.codecs import BLOCK, LOW_RANK
 from paceline.codecs.formats import unrotate
 from paceline.codecs.lowrank import LowRankCoder, Matrix
 from paceline.codecs.temporaries import in_pieces
-from paceline.comm.channels import Collective
-from paceline.comm.executor import Task, Work
+from paceline.comm.executor import Task
 from paceline.comm.graphs import GraphPool
 from paceline.comm.groups import Group, NcclGroup
+from paceline.comm.shared_thread import Result, SharedThread
 from paceline.exchange.base import Context, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import GradientSlice
 
 _WARM_UP_ROUNDS = 2  # Random bases would miss most of the first gradient, and Adam would take a full step anyway.
-_THREAD_BYTES = 12 * 2**20  # the working memory that a channel's thread keeps on a CPU, with that of BLAS
+# On a CPU. Each keeps about 12 MB of working memory, so only a large model gets several.
+_MOST_THREADS, _MODEL_BYTES_FOR_A_THREAD = 4, 2**26
+
+
+class _Factors(NamedTuple):
+    own: Tensor
+    scales: Tensor
+    sums: Tensor
+    errors: Tensor
+    """What the codec left out of this host's share in the sums."""
+
+    def sent(self) -> Tensor:
+        """This host's share in the sums. It overwrites `own`."""
+        for own, error in in_pieces(self.own.view(-1, BLOCK), self.errors.view(-1, BLOCK)):
+            own.sub_(unrotate(error))
+        return self.own
 
 
 class _CapturedSteps:
@@ -67,13 +84,13 @@ class LowRank(CodedAllReduce):
         self._unstarted: set[str] = set()
         self._states: dict[str, list[Tensor]] = {}  # by the parameter's name; views of its coder's, while it has one
         self._captured: _CapturedSteps | None = None
-        self._most_channels = max(1, sum(tensor.nbytes for tensor in context.tensors) // _THREAD_BYTES)
+        self._threads: dict[str, SharedThread] = {}  # by the slice's key; none on a GPU
 
     def select(self, remaining: Set[int]) -> Set[int]:
         return self.context.compression.sent_by(LOW_RANK) & remaining
 
     def assign(self, slices: Sequence[BucketSlice]) -> None:
-        self._coders, self._unstarted, self._captured = {}, set(), None
+        self._coders, self._unstarted, self._captured, self._threads = {}, set(), None, {}
         for piece in slices if self.context.topology.is_leader else ():
             coder = self._coders[piece.key] = self._make_coder(piece.bucket)
             for index, state in zip(piece.bucket.members, coder.states(), strict=True):
@@ -84,17 +101,15 @@ class LowRank(CodedAllReduce):
                 else:
                     self._unstarted.add(piece.key)
                 self._states[name] = state
+        if self._coders and not self.context.comm.on_gpu:
+            model_bytes = sum(piece.values.nbytes for piece in slices)
+            count = min(_MOST_THREADS, math.ceil(model_bytes / _MODEL_BYTES_FOR_A_THREAD))
+            self._threads = dict(zip(self._coders, cycle(SharedThread("lowrank") for _ in range(count))))
         if self._coders and self.context.comm.uses_nccl:
             self._captured = _CapturedSteps(max(len(piece.values) for piece in slices), self.context.comm.device)
 
     def own_message(self, piece: BucketSlice, leaders: Group) -> Tensor | None:
         return self._new_message(piece, self._coders[piece.key].blocks, leaders)
-
-    def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
-        """Unless latency calls for more, the channels keep no more working memory than the model takes."""
-        if not self.context.comm.has_latency:
-            channel %= self._most_channels
-        return super().submit(collective, channel, name, after)
 
     def reduce_across_hosts(self, part: GradientSlice, leaders: Group) -> Reduced:
         """This leaves nothing to gather, since a norm needs all of a matrix's factors."""
@@ -125,21 +140,25 @@ class LowRank(CodedAllReduce):
     def _step(self, part: GradientSlice, leaders: Group, *, rescales: bool, warm_up_rounds: int = 0) -> None:
         assert part.coding is not None and part.residual is not None
         coder, residual, residual_scale = self._coders[part.key], part.residual, part.coding.residual_scale
+
+        def compute(function: Callable[[], Result]) -> Result:
+            return self._threads[part.key].call(function) if self._threads else function()
+
+        def project(summary: Tensor) -> _Factors:
+            own = coder.project(part.values, scales := coder.agree(summary))
+            return _Factors(own, scales, own.clone(), torch.zeros_like(own))
+
+        def take_in(factors: _Factors, *, is_last: bool) -> None:
+            if is_last:
+                coder.keep_the_rest(factors.sent(), factors.scales, part.values, residual, residual_scale)
+                coder.expand(factors.sums, factors.scales, part.values)
+            coder.update_bases(factors.sums)
+
         with torch.autocast(residual.device.type, enabled=False):
-            measured = coder.measure(part.values, residual, residual_scale, rescales=rescales)
+            measured = compute(partial(coder.measure, part.values, residual, residual_scale, rescales=rescales))
             for rounds_left in reversed(range(1 + warm_up_rounds)):
                 leaders.maximise(summary := coder.summarise(measured))
-                scales = coder.agree(summary)
-                sums, sent = self._sum_factors(coder.project(part.values, scales), part, leaders)
-                if not rounds_left:
-                    coder.keep_the_rest(sent, scales, part.values, residual, residual_scale)
-                    coder.expand(sums, scales, part.values)
-                coder.update_bases(sums)
-
-    def _sum_factors(self, factors: Tensor, part: GradientSlice, leaders: Group) -> tuple[Tensor, Tensor]:
-        """The decoded sums, and this host's share in them, which differs from its factors by the codec's errors."""
-        sums, errors = factors.clone(), torch.zeros_like(factors)
-        super().reduce_across_hosts(part._replace(values=sums, residual=errors), leaders).gather(leaders)
-        for sent, error in in_pieces(factors.view(-1, BLOCK), errors.view(-1, BLOCK)):
-            sent.sub_(unrotate(error))
-        return sums, factors
+                factors = compute(partial(project, summary))
+                coded = part._replace(values=factors.sums, residual=factors.errors)
+                super().reduce_across_hosts(coded, leaders).gather(leaders)
+                compute(partial(take_in, factors, is_last=not rounds_left))
