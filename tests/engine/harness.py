@@ -147,6 +147,13 @@ def plan_for_a_slow_link(slice_bytes=None):
     mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: slice_bytes or TINY_SLICE_BYTES).start()
 
 
+def plan_for_a_fast_link():
+    """From now on, whatever the timing, slices go as soon as they are ready, and no update is worth deferring."""
+    planning_for(slowdown=0.5).start()
+    mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES).start()
+    mock.patch.object(policy.UpdatePolicy, "is_worth_hiding", lambda *_: False).start()
+
+
 def planning_for(slowdown):
     """A context in which the plan takes each slice to need `slowdown` seconds, and one to be ready each second."""
 

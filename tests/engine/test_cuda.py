@@ -12,8 +12,8 @@ from torch import nn
 
 import paceline
 from paceline.comm import communicator, streams
-from paceline.engine import policy
-from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd
+from paceline.engine import guard, policy
+from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link
 from tests.engine.test_averaging import keep_an_average
 from tests.engine.test_clipping import clip, scale_the_loss
 from tests.engine.test_equivalence import train_convolutions
@@ -102,6 +102,41 @@ def test_ddps_numbers(prepare, world_size, name):
 
 def test_nccls_equal_shares_leave_out_no_value():
     check(clip, "twice", world_size=3, prepare=start_collectives_as_on_nccl, held=False, overlaps=None, note=...)
+
+
+def see_whether_gradients_are_guarded(memory_bytes):
+    start_collectives_as_on_nccl()
+    FakeCuda.total_memory = memory_bytes
+    plan_for_a_fast_link()
+    model = nn.Sequential(*make_layers(4))
+    model, optimizer = paceline.parallelize(model, make_sgd(model))
+    guarded = []
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.ones_like(model[0].weight)).sum().backward()
+        guarded.append(any(guard.is_guarded(parameter.grad) for parameter in model.parameters()))
+        if step >= 3:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return guarded
+
+
+def test_on_nccl_and_a_fast_link_only_gradients_whose_norms_are_measured_are_guarded():
+    assert on_ranks(2, see_whether_gradients_are_guarded, 2**30) == [[True, False, False, False, True, True]] * 2
+
+
+def test_a_model_that_takes_much_of_its_gpu_never_has_its_gradients_twice():
+    assert on_ranks(2, see_whether_gradients_are_guarded, 4 * WIDTH * WIDTH * 20) == [[True] * 6] * 2
+
+
+def share_the_card_on_a_fast_link():
+    share_the_card_over_nccl()
+    plan_for_a_fast_link()
+
+
+@pytest.mark.parametrize("prepare", [pytest.param(share_the_card_on_a_fast_link, marks=on_a_gpu)])
+def test_a_backward_that_waits_for_its_averages(prepare):
+    check(train_convolutions, prepare=prepare, job={"gpu": True}, held=False, overlaps=False, note=...)
 
 
 def train_with_sync_batch_norm(run):

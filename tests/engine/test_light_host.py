@@ -24,9 +24,9 @@ from tests.support.ranks import on_ranks
 COUNTED = ("operations", "collectives", "events", "timed events", "stream waits", "host waits", "calls")
 BUDGETS = {
     ("ResNet-50", "deferred"): (52, 29, 44, 1, 38, 0, 1900),
-    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 1050),
+    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 1000),
     ("GPT-2 medium", "deferred"): (49, 36, 48, 1, 38, 0, 2200),
-    ("GPT-2 medium", "fast link"): (41, 36, 14, 1, 12, 0, 1400),
+    ("GPT-2 medium", "fast link"): (41, 36, 12, 1, 8, 0, 1250),
 }
 
 

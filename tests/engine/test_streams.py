@@ -13,8 +13,8 @@ from paceline.checkpoint import Checkpoints
 from paceline.comm import streams
 from paceline.comm.communicator import Communicator
 from paceline.engine import updater
-from tests.engine import harness, test_factors
-from tests.engine.harness import STEPS, assert_same, pair_the_ranks, plan_for_a_slow_link, train
+from tests.engine import harness, test_factors, test_gradients
+from tests.engine.harness import STEPS, assert_same, pair_the_ranks, plan_for_a_fast_link, plan_for_a_slow_link, train
 from tests.engine.test_clipping import clip
 from tests.engine.test_compression import give_each_rank_a_host
 from tests.engine.test_cuda import LOOPS as ON_ANY_GPU
@@ -112,12 +112,22 @@ ON_NCCL = {
 }
 ON_GLOO = {name: ON_NCCL[name] for name in ("convolutions", "stock clipping", "ema", "tied", "factors", "codec")}
 BY_HOST = {name: ON_NCCL[name] for name in ("convolutions", "codec", "low rank")}
+ON_A_FAST_LINK = {
+    **{name: ON_NCCL[name] for name in (*ON_ANY_GPU, "second stream", "kept gradients", "tied", "factors", "wrapper")},
+    **{how: ((test_gradients.handle_gradient, how, True), {}) for how in ("read", "edit data", "replace", "drop")},
+    "kept gradient itself": ((keep_gradients, "itself"), {}),
+    "own buffer": ((read_gradients_through_aliases, True), {}),
+    "alias from a hook": ((test_gradients.keep_an_alias_in_a_hook, True), {}),
+    "read by another hook": ((test_gradients.read_gradient_in_backward, False), {}),
+    "penalty": ((test_gradients.penalise_the_gradient,), {}),
+    "codec": ((train_plainly,), LOSSY),
+}
 
 
-def trace_loops(loops, nccl, prepare):
+def trace_loops(loops, nccl, prepare, plan=plan_for_a_slow_link):
     """Each loop's trace, and the share of its updates that were deferred."""
     prepare()
-    plan_for_a_slow_link()
+    plan()
     traces = {}
     for name, ((loop, *args), options) in loops.items():
         options = dict(options)
@@ -143,6 +153,7 @@ def traces(tmp_path_factory):
     with_servers = BY_HOST | {"store": ((use_the_store,), {"inexact": True})}
     jobs = {
         "NCCL": on_ranks(2, trace_loops, ON_NCCL | checkpoints, True, give_each_rank_a_host, seconds=300),
+        "fast link": on_ranks(2, trace_loops, ON_A_FAST_LINK, True, give_each_rank_a_host, plan_for_a_fast_link),
         "NCCL by host": on_ranks(4, trace_loops, BY_HOST, True, pair_the_ranks),
         "Gloo": on_ranks(2, trace_loops, ON_GLOO, False, give_each_rank_a_host),
         "servers": on_workers(4, 2, trace_loops, with_servers, True, pair_the_ranks),
@@ -160,7 +171,7 @@ def test_every_access_is_in_order(traces):
 
 
 def test_the_loops_defer_their_updates(traces):
-    undeferred = {name for (_, name, _), (_, share) in traces.items() if not share}
+    undeferred = {name for (job, name, _), (_, share) in traces.items() if not share and job != "fast link"}
     assert undeferred <= {"whole step", "aliased gradients", "own collective", "store"}
 
 

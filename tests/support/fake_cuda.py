@@ -75,6 +75,7 @@ class FakeCuda:
 
     stream_class, event_class = Stream, Event
     CUDAGraph = FakeGraph
+    total_memory = 80 * 2**30
 
     def __init__(self):
         self.default_generators = defaultdict(mock.Mock)
@@ -106,6 +107,9 @@ class FakeCuda:
 
     def set_device(self, device):
         self._current.has_device = True
+
+    def get_device_properties(self, device):
+        return self
 
     def graph_pool_handle(self):
         return None

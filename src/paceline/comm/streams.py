@@ -16,6 +16,10 @@ def is_on_gpu(tensor: Tensor) -> bool:
     return cuda_for(tensor.device) is not None
 
 
+def memory_bytes(gpu: torch.device) -> int:
+    return int(cuda_for(gpu).get_device_properties(gpu).total_memory)
+
+
 def pinned_like(tensor: Tensor) -> Tensor:
     """Host memory for copies to and from a GPU. Torch reuses it, but not before the copies that use it have ended."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)

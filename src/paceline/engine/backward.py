@@ -22,7 +22,7 @@ from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, ONLY_SOME_RANKS
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
-from paceline.exchange.reducer import Reducer
+from paceline.exchange.reducer import Reducer, Reduction
 from paceline.exchange.selector import ExchangeSelector
 from paceline.plan.options import Options
 from paceline.runtime.collectives import checksum
@@ -38,6 +38,7 @@ _UNEVEN_GRAPHS = (
 )
 _REFROZEN = "after a change of requires_grad, the next backward sends its gradients only at its end. Change it rarely."
 _BUFFER_ROUNDING = 1e-5
+_COPIES_OF_A_SMALL_MODEL = 10  # that its GPU has room for
 
 
 class Listener:
@@ -51,6 +52,10 @@ class Listener:
 
     def backward_began(self, step: Step) -> None:
         """Nothing is pending, and nothing has been accumulated yet."""
+
+    def wants_overlap(self, reduction: Reduction) -> bool:
+        """Whether it would gain if backward returned before this reduction is over."""
+        return False
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         """Autograd has accumulated these parameters' gradients."""
@@ -93,6 +98,8 @@ class GradientSync:
         self.has_tied_embeddings = bool(self._selector.tied.wanted)
         starts_nccl = comm.uses_nccl or self._selector.context.topology.within_host is not None
         self._shares_nccl = starts_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        # On NCCL only a stream waits. A host would also wait for any rank that is late, which `step()` can hide.
+        self._is_waiting_cheap = comm.uses_nccl and _has_room_for_a_copy(self.parameters, comm.device)
 
         # What earlier steps have shown.
         self._optimizer_steps = 0
@@ -244,7 +251,8 @@ class GradientSync:
         buckets = reduction.layout.buckets
         numbers = range(len(buckets)) if reduction.is_timed else reduction.layout.trigger_buckets
         self.hooks.set_triggers({buckets[number].members[0] for number in numbers})
-        step.gradients = PendingGradients(reduction, self.parameters)
+        may_wait = self._is_waiting_cheap and not any(listener.wants_overlap(reduction) for listener in self.listeners)
+        step.gradients = PendingGradients(reduction, self.parameters, may_wait=may_wait)
         return step.gradients
 
     # During a backward
@@ -401,3 +409,9 @@ class GradientSync:
                 "different values on different ranks, and the next forward read it. Write the same value on every "
                 "rank, or write it in forward, where rank 0's wins. To let it differ, put it on DDP's ignore list."
             )
+
+
+def _has_room_for_a_copy(parameters: Sequence[Tensor], gpu: torch.device) -> bool:
+    """A backward that waits ends with the gradients in two places. The activations are gone by then."""
+    with guard.bypassed():
+        return _COPIES_OF_A_SMALL_MODEL * sum(parameter.nbytes for parameter in parameters) <= streams.memory_bytes(gpu)

@@ -23,9 +23,12 @@ _get_grad = attrgetter("grad")
 
 
 class PendingGradients:
-    """One backward's gradients, from when they enter their buckets until their averages have been waited for."""
+    """One backward's gradients, from when they enter their buckets until their averages have been waited for.
 
-    def __init__(self, reduction: Reduction, parameters: Sequence[Tensor]) -> None:
+    If backward `may_wait` for the averages, as DDP's does, the gradients stay local until then, and need no guards.
+    """
+
+    def __init__(self, reduction: Reduction, parameters: Sequence[Tensor], *, may_wait: bool) -> None:
         self.reduction, self.layout = reduction, reduction.layout
         self.guarded: dict[int, Tensor] = {}
         """By parameter, each `.grad` whose memory is now a view of its bucket."""
@@ -37,11 +40,14 @@ class PendingGradients:
         self._can_guard = checks.support().guards
         self._aliased: set[int] = set()
         self._cleared_of_aliases: set[int] = set()
+        self._waits = False
         if self._can_guard:
             self._leave_kept_gradients_alone()
             if kept := [gradient for gradient in map(_get_grad, parameters) if gradient is not None]:
                 ours = [view.values for bucket in self.layout.buckets for view in bucket.views.values()]
                 self._aliased = aliases.find_unguardable(kept, own_aliases=ours)
+            # Only a guard shows that a measured norm still holds, or protects a gradient that is in its bucket already.
+            self._waits = may_wait and reduction.norms is None and not kept and not self.layout.whole_buckets
 
     def is_loaded(self, index: int) -> bool:
         return self.layout.bucket_of[index] in self.reduction.loaded
@@ -80,13 +86,15 @@ class PendingGradients:
     def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
         self.is_complete = True
-        self._free_local()
-        if self._unguard_aliased() or self._aliased:
+        in_buckets = self.guarded
+        if self._waits:
+            in_buckets = self._wait_and_move()
+        elif self._unguard_aliased() or self._aliased:
             warnings.warn_if_repeated(
                 "something holds an alias of the gradient of a parameter (.grad.data, a view or a flat buffer), so "
                 "backward waits for its average. Drop the alias, or use zero_grad(set_to_none=True)."
             )
-        for index in sorted(self.layout.bucket_of.keys() - self.guarded.keys()):
+        for index in sorted(self.layout.bucket_of.keys() - in_buckets.keys()):
             number = self.layout.bucket_of[index]
             parameter, average = self._parameters[index], self.reduction.average_of(index)
             if parameter.grad is None:
@@ -100,8 +108,8 @@ class PendingGradients:
                 parameter.grad = torch.empty_like(average)
             self.reduction.wait_for(number)
             parameter.grad.data.copy_(average)
-        plain = {index: self._parameters[index].grad for index in self.layout.bucket_of.keys() - self.guarded.keys()}
-        norms = self._norms = GradientNorms(self.reduction.norms, self.guarded | plain, asked_norms)
+        plain = {index: self._parameters[index].grad for index in self.layout.bucket_of.keys() - in_buckets.keys()}
+        norms = self._norms = GradientNorms(self.reduction.norms, in_buckets | plain, asked_norms)
         norms.before_read(plain.values())
         return norms
 
@@ -150,7 +158,7 @@ class PendingGradients:
         views, parameters = self.layout.buckets[number].views, self._parameters
         gradients = {index: parameters[index].grad for index in views}
         self.reduction.load(number, gradients)
-        if not self._can_guard:
+        if self._waits or not self._can_guard:
             return
         moving = {i: g for i, g in gradients.items() if g is not None and id(g) not in self._aliased}
         kept = aliases.find_not_alone(moving)
@@ -163,8 +171,22 @@ class PendingGradients:
             gradient.data = views[index].values
         self._guard(number, moving)
 
+    def _wait_and_move(self) -> dict[int, Tensor]:
+        """Makes each gradient that has no alias a view of its bucket, and returns those."""
+        self.reduction.wait_for_all()
+        parameters = self._parameters
+        moving = {i: gradient for i in self.layout.bucket_of if (gradient := parameters[i].grad) is not None}
+        for index in aliases.find_not_alone(moving):
+            del moving[index]
+        for bucket in self.layout.buckets:
+            for index, view in bucket.views.items():
+                if index in moving:
+                    moving[index].data = view.values
+        return moving
+
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
+        self._free_local()
         local, self._local = self._local, {}
         in_buckets = filter(self.guarded.__contains__, find_aliased(self.layout.buckets, expected=1))
         aliased = {*local, *(index for index in in_buckets if index not in self._cleared_of_aliases)}

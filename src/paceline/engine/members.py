@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from operator import is_, methodcaller
+from operator import is_
 from typing import Any
 
 import torch
@@ -150,7 +150,7 @@ def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
 
 
 def _values_of(mappings: Iterable[Mapping[str, Any]]) -> list[Any]:
-    return list(chain.from_iterable(map(methodcaller("values"), filter(None, mappings))))
+    return [value for mapping in mappings if mapping for value in mapping.values()]
 
 
 def sparse_gradient_error(name: str) -> InputError:

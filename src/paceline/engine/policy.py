@@ -13,6 +13,7 @@ from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.partial_step import Settings, Update
 from paceline.engine.safety import DeferralSafety
 from paceline.engine.step import Step
+from paceline.exchange.reducer import Reduction
 
 # What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. For a GPU's host, that
 # is the difference between two rows of `benchmarks/host_cost.py`.
@@ -57,11 +58,13 @@ class UpdatePolicy:
             return True
         if (gradients := step.sent_gradients) is None:
             return False
-        cost_seconds = _DEFERRAL_SECONDS["cuda" if streams.is_on_gpu(self._parameters[0]) else "cpu"]
-        cost_seconds *= len(self._parameters)
         # The plan knows the link, but not that another rank is late. Ordinary jitter is cheaper to wait out.
         reduction = gradients.reduction
-        return reduction.tail_seconds > cost_seconds or not reduction.finishes_within(_PATIENCE * cost_seconds)
+        return self.is_worth_hiding(reduction) or not reduction.finishes_within(_PATIENCE * self._deferral_seconds())
+
+    def is_worth_hiding(self, reduction: Reduction) -> bool:
+        """Whether the part that is expected to outlast backward takes longer than deferring the updates would."""
+        return reduction.tail_seconds > self._deferral_seconds()
 
     def choose_deferred(
         self, optimizer: Optimizer, gradients: PendingGradients, settings: dict[int, Settings], done: set[int]
@@ -104,3 +107,6 @@ class UpdatePolicy:
                     updates[index] = Update(parameter, gradients.reduction.average_of(index), state)
         states = {index: update.state_tensors() for index, update in updates.items()}
         return {index: updates[index] for index in self._safety.choose_safe(states, explain=explain)}
+
+    def _deferral_seconds(self) -> float:
+        return len(self._parameters) * _DEFERRAL_SECONDS["cuda" if streams.is_on_gpu(self._parameters[0]) else "cpu"]
