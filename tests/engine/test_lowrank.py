@@ -17,7 +17,7 @@ from paceline.errors import InputError
 from paceline.exchange import lowrank
 from tests.engine import harness
 from tests.engine.harness import STEPS, assert_same, pair_the_ranks, train
-from tests.engine.test_compression import distance, pair_the_ranks_on_nccl
+from tests.engine.test_compression import distance, give_each_rank_a_host, pair_the_ranks_on_nccl
 from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_collectives_as_on_nccl
 from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks
@@ -271,7 +271,7 @@ def count_threads(model_bytes_for_a_thread):
     for name in "measure", "project", "keep_the_rest", "expand", "update_bases":
         note_thread(lowrank.LowRankCoder, name, computers)
     mock.patch.object(lowrank, "_MODEL_BYTES_FOR_A_THREAD", model_bytes_for_a_thread).start()
-    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank())).start()
+    give_each_rank_a_host()
     mock.patch.object(communicator, "LONG_ROUND_TRIP_SECONDS", 0).start()
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(8)))
     paceline.parallelize(model, torch.optim.SGD(model.parameters()), **LOW_RANK)
