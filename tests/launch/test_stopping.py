@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -55,6 +57,29 @@ def test_a_worker_that_fails_to_save_is_heard(user):
     read_until(launcher.stdout, "hanging")
     launcher.terminate()
     assert finish(launcher).stderr.count("OSError: disk full\n") == 1
+
+
+# The agent is held up after each signal, as on a busy host. The loop spreads the ids, so that no order of them helps.
+STOP_WRAPPERS = """
+import os, pathlib, sys, time
+from paceline.launch.agent.workers import Workers
+wrapper = '''trap 'touch saved-$RANK; exit' TERM; for i in $(seq $RANK); do env true; done
+sleep 300 & echo $! > $PACELINE_WORKER_FOLDER/pid; touch ready-$RANK; wait'''
+workers = Workers(pathlib.Path.cwd(), {}, lambda message: None)
+workers.start(["sh", "-c", wrapper], [[rank, 16, rank, 16] for rank in range(16)], {})
+while len(list(pathlib.Path().glob("ready-*"))) < 16:
+    time.sleep(0.05)
+os.kill = lambda *arguments, kill=os.kill: kill(*arguments) or time.sleep(0.01)
+getattr(workers, sys.argv[1])()
+while workers.stop_status()["running"]:
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize("method", ["request_stop", "end"])
+def test_a_script_that_would_exit_with_its_child_gets_to_save(tmp_path, method):
+    subprocess.run([sys.executable, "-c", STOP_WRAPPERS, method], cwd=tmp_path, check=True, timeout=60)
+    assert {path.name for path in tmp_path.glob("saved-*")} == {f"saved-{rank}" for rank in range(16)}
 
 
 # It takes longer than a failed job's workers get, and prints more than the pipes to an absent launcher hold.

@@ -17,6 +17,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from paceline.launch.agent import protocol
@@ -62,7 +63,10 @@ def kill_group_on_hangup(pipe_reader: int, group: int) -> None:
 
 
 def end_descendants(groups: Collection[int]) -> None:
-    """End these process groups and every other descendant, with SIGTERM and then SIGKILL."""
+    """End these process groups and every other descendant, with SIGTERM and then SIGKILL.
+
+    Parents go first: a script whose child ended first might exit before the signal came, and so not save.
+    """
 
     def survivors() -> list[int]:
         if sys.platform == "linux":
@@ -72,11 +76,11 @@ def end_descendants(groups: Collection[int]) -> None:
     for signals, seconds in ([signal.SIGTERM, signal.SIGCONT], protocol.GRACE_SECONDS), ([signal.SIGKILL], 2):
         deadline = time.monotonic() + seconds
         signalled: set[int] = set()
-        while (targets := set(survivors())) and time.monotonic() < deadline:
-            for target in targets - signalled:
+        while (targets := survivors()) and time.monotonic() < deadline:
+            for target in filterfalse(signalled.__contains__, targets):
                 for number in signals:
                     _send(target, number)
-            signalled |= targets
+            signalled.update(targets)
             time.sleep(0.05)
         if not targets:
             return
@@ -116,6 +120,7 @@ def _is_in_mask(pid: int, name: bytes, number: int) -> bool:
 
 
 def _descendants() -> list[int]:
+    """Each comes after its parent."""
     try:
         os.waitid(os.P_ALL, 0, _PEEK)
     except ChildProcessError:

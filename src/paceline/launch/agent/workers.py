@@ -76,17 +76,19 @@ class Workers:
     def request_stop(self) -> None:
         """Send SIGTERM to each worker and its wrapper script, but not to loaders or servers, which it needs to save.
 
-        No process is signalled twice, because many scripts exit without saving on a second signal.
+        No process is signalled twice, because many scripts exit without saving on a second signal. The wrapper goes
+        first, since it might exit with its worker before its own signal came.
         """
-        pids: set[int] = set()
+        pids: dict[int, None] = {}
         for worker in list(self._workers):
             if isinstance(worker.place, RankInfo):
                 # It may have exited already.
                 wrapper = worker.process.pid if worker.process.returncode is None else None
-                pids.update(filter(None, [wrapper, sitehook.living_pid(worker.folder / "pid")]))
+                pids |= dict.fromkeys(filter(None, [wrapper, sitehook.living_pid(worker.folder / "pid")]))
         with self._asking:
-            pids, self._asked_to_stop = pids - self._asked_to_stop, pids | self._asked_to_stop
-        for pid in pids:
+            unasked = [pid for pid in pids if pid not in self._asked_to_stop]
+            self._asked_to_stop = self._asked_to_stop.union(unasked)
+        for pid in unasked:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGTERM)
                 os.kill(pid, signal.SIGCONT)
