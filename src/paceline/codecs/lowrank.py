@@ -130,8 +130,9 @@ class LowRankCoder:
         factors = values.new_zeros(self.blocks * BLOCK)
         inverses = self._scales.inverses(scales) * math.sqrt(GAIN)
         for matrix, (left, right), (u, v), (rows, columns) in self._each_matrix(values, factors, inverses):
-            torch.mm(v * columns, matrix.T, out=left).mul_(rows)
-            for basis, weights, part in in_pieces(u, rows, matrix.T, dim=-1):
+            short = v * columns
+            for part, basis, factor, weights in in_pieces(matrix.T, u, left, rows, dim=-1):
+                torch.mm(short, part, out=factor).mul_(weights)
                 right.addmm_(basis * weights, part.T)
             right.addmm_(right.mul_(columns) @ v.T, v, alpha=-1)  # The left factor has that part already.
         return factors

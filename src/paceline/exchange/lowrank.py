@@ -140,6 +140,7 @@ class LowRank(CodedAllReduce):
     def _step(self, part: GradientSlice, leaders: Group, *, rescales: bool, warm_up_rounds: int = 0) -> None:
         assert part.coding is not None and part.residual is not None
         coder, residual, residual_scale = self._coders[part.key], part.residual, part.coding.residual_scale
+        reduce_coded = super().reduce_across_hosts
 
         def compute(function: Callable[[], Result]) -> Result:
             return self._threads[part.key].call(function) if self._threads else function()
@@ -148,17 +149,21 @@ class LowRank(CodedAllReduce):
             own = coder.project(part.values, scales := coder.agree(summary))
             return _Factors(own, scales, own.clone(), torch.zeros_like(own))
 
-        def take_in(factors: _Factors, *, is_last: bool) -> None:
+        def take_in(factors: _Factors) -> None:
+            coder.keep_the_rest(factors.sent(), factors.scales, part.values, residual, residual_scale)
+            coder.expand(factors.sums, factors.scales, part.values)
+
+        def sum_factors(*, is_last: bool) -> Tensor:
+            """Only the sums outlive this, which leaves room for the work on the bases."""
+            leaders.maximise(summary := coder.summarise(measured))
+            factors = compute(partial(project, summary))
+            coded = part._replace(values=factors.sums, residual=factors.errors)
+            reduce_coded(coded, leaders).gather(leaders)
             if is_last:
-                coder.keep_the_rest(factors.sent(), factors.scales, part.values, residual, residual_scale)
-                coder.expand(factors.sums, factors.scales, part.values)
-            coder.update_bases(factors.sums)
+                compute(partial(take_in, factors))
+            return factors.sums
 
         with torch.autocast(residual.device.type, enabled=False):
             measured = compute(partial(coder.measure, part.values, residual, residual_scale, rescales=rescales))
             for rounds_left in reversed(range(1 + warm_up_rounds)):
-                leaders.maximise(summary := coder.summarise(measured))
-                factors = compute(partial(project, summary))
-                coded = part._replace(values=factors.sums, residual=factors.errors)
-                super().reduce_across_hosts(coded, leaders).gather(leaders)
-                compute(partial(take_in, factors, is_last=not rounds_left))
+                compute(partial(coder.update_bases, sum_factors(is_last=not rounds_left)))
