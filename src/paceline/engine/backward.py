@@ -17,12 +17,13 @@ from paceline.engine.buffers import Buffers, shapes_of
 from paceline.engine.consistency import ConsistencyCheck
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.hooks import GradientHooks, RunningBackward, find_call_site
+from paceline.engine.listener import Listener
 from paceline.engine.members import Members, sparse_gradient_error
 from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, ONLY_SOME_RANKS, Invariants, StepMetadata, StepVote
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
-from paceline.exchange.reducer import Reducer, Reduction
+from paceline.exchange.reducer import Reducer
 from paceline.exchange.selector import ExchangeSelector
 from paceline.plan.options import Options
 from paceline.runtime.collectives import checksum
@@ -39,35 +40,6 @@ _UNEVEN_GRAPHS = (
 _REFROZEN = "after a change of requires_grad, the next backward sends its gradients only at its end. Change it rarely."
 _BUFFER_ROUNDING = 1e-5
 _COPIES_OF_A_SMALL_MODEL = 10  # that its GPU has room for
-
-
-class Listener:
-    """Is told how each backward proceeds."""
-
-    needs_local_gradients = False
-    """Whether `.grad` must hold this rank's own gradient in `gradients_arrived`, even where the exchange needs none."""
-
-    def before_backward(self, previous: Step) -> None:
-        """Whatever still uses the previous step's gradients must end now."""
-
-    def backward_began(self, step: Step) -> None:
-        """Nothing is pending, and nothing has been accumulated yet."""
-
-    def wants_overlap(self, reduction: Reduction) -> bool:
-        """Whether it would gain if backward returned before this reduction is over."""
-        return False
-
-    def gradients_arrived(self, indices: Sequence[int]) -> None:
-        """Autograd has accumulated these parameters' gradients."""
-
-    def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
-        """Every slice of one bucket has been started, and backward goes on."""
-
-    def backward_ended(self, gradients: PendingGradients) -> None:
-        """Every slice of a synchronised backward has been started."""
-
-    def close(self) -> None:
-        """No more calls will come."""
 
 
 class GradientSync:

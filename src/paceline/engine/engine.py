@@ -14,11 +14,12 @@ from paceline import _torch
 from paceline._torch.patches import Patches
 from paceline.comm.communicator import Communicator
 from paceline.engine.averaging import MovingAverages
-from paceline.engine.backward import GradientSync, Listener
+from paceline.engine.backward import GradientSync
 from paceline.engine.changes import ModelChanges
 from paceline.engine.consistency import steps_between_checks
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.large_gradients import reuse_gradient_memory
+from paceline.engine.listener import Listener
 from paceline.engine.members import Members
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step

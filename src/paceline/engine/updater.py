@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from paceline._torch import checks
 from paceline.comm.executor import SerialExecutor, Work
 from paceline.engine import guard, optimizers, partial_step
-from paceline.engine.backward import GradientSync, Listener
+from paceline.engine.backward import GradientSync
 from paceline.engine.early_updates import EarlyUpdateCheck, early_update_error
 from paceline.engine.gradients import PendingGradients
+from paceline.engine.listener import Listener
 from paceline.engine.overlap_warnings import OverlapWarnings, await_update
 from paceline.engine.partial_step import Settings, Update
 from paceline.engine.policy import UpdatePolicy

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from paceline import _torch, log
 from paceline.engine import guard, oracle, partial_step
-from paceline.engine.backward import GradientSync, Listener
+from paceline.engine.backward import GradientSync
 from paceline.engine.consistency import read_step_count
 from paceline.engine.gradients import PendingGradients
+from paceline.engine.listener import Listener
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
 from paceline.exchange.norms import SharedNorms

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.engine import optimizers, oracle
-from paceline.engine.backward import Listener
 from paceline.engine.engine import Engine
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.hooks import GradientHooks, RunningBackward
+from paceline.engine.listener import Listener
 from paceline.engine.members import Members
 from paceline.engine.optimizer_step import OptimizerStep
 from paceline.errors import PacelineError

@@ -1,0 +1,36 @@
+"""How the rest of the engine follows a backward."""
+
+from collections.abc import Sequence
+
+from paceline.engine.gradients import PendingGradients
+from paceline.engine.step import Step
+from paceline.exchange.reducer import Reduction
+
+
+class Listener:
+    """Is told how each backward proceeds."""
+
+    needs_local_gradients = False
+    """Whether `.grad` must hold this rank's own gradient in `gradients_arrived`, even where the exchange needs none."""
+
+    def before_backward(self, previous: Step) -> None:
+        """Whatever still uses the previous step's gradients must end now."""
+
+    def backward_began(self, step: Step) -> None:
+        """Nothing is pending, and nothing has been accumulated yet."""
+
+    def wants_overlap(self, reduction: Reduction) -> bool:
+        """Whether it would gain if backward returned before this reduction is over."""
+        return False
+
+    def gradients_arrived(self, indices: Sequence[int]) -> None:
+        """Autograd has accumulated these parameters' gradients."""
+
+    def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
+        """Every slice of one bucket has been started, and backward goes on."""
+
+    def backward_ended(self, gradients: PendingGradients) -> None:
+        """Every slice of a synchronised backward has been started."""
+
+    def close(self) -> None:
+        """No more calls will come."""
