@@ -165,6 +165,10 @@ def planning_for(slowdown):
     return mock.patch.object(order.Tuner, "next_plan", next_plan)
 
 
+def give_each_rank_a_host():
+    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank())).start()
+
+
 def pair_the_ranks():
     mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank() // 2)).start()
 

@@ -6,19 +6,17 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import paceline
 from paceline._torch import patches
 from paceline.codecs.codec import CODECS
-from paceline.comm import communicator
 from paceline.engine import exchange_state, load_exchange_state
 from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from paceline.plan import choice
 from tests.engine import harness
-from tests.engine.harness import STEPS, assert_same, check, make_sgd, pair_the_ranks, train
+from tests.engine.harness import STEPS, assert_same, check, give_each_rank_a_host, make_sgd, pair_the_ranks, train
 from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_collectives_as_on_nccl
 from tests.engine.test_gradients import train_plainly
 from tests.engine.test_models import follow_route, train_model
@@ -90,10 +88,6 @@ def check_averages(results):
 def pair_the_ranks_on_nccl():
     pair_the_ranks()
     start_collectives_as_on_nccl()
-
-
-def give_each_rank_a_host():
-    mock.patch.object(communicator, "identify_host", lambda: str(dist.get_rank())).start()
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,7 @@ def test_ddps_numbers_on_a_gpu(prepare):
 
 def start_hosts_on_nccl():
     start_collectives_as_on_nccl()
-    mock.patch("paceline.comm.communicator.identify_host", lambda: str(dist.get_rank())).start()
+    harness.give_each_rank_a_host()
 
 
 def test_beside_nccl():

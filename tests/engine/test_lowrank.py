@@ -16,8 +16,8 @@ from paceline.engine import exchange_state, load_exchange_state
 from paceline.errors import InputError
 from paceline.exchange import lowrank
 from tests.engine import harness
-from tests.engine.harness import STEPS, assert_same, pair_the_ranks, train
-from tests.engine.test_compression import distance, give_each_rank_a_host, pair_the_ranks_on_nccl
+from tests.engine.harness import STEPS, assert_same, give_each_rank_a_host, pair_the_ranks, train
+from tests.engine.test_compression import distance, pair_the_ranks_on_nccl
 from tests.engine.test_cuda import on_a_gpu, share_the_card_over_gloo, start_collectives_as_on_nccl
 from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks

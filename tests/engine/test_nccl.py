@@ -16,8 +16,17 @@ from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from paceline.exchange.layout import Layout
 from paceline.exchange.reducer import Reduction
-from tests.engine.harness import STEPS, WIDTH, Run, check, make_sgd, pair_the_ranks, plan_for_a_slow_link, train
-from tests.engine.test_compression import give_each_rank_a_host
+from tests.engine.harness import (
+    STEPS,
+    WIDTH,
+    Run,
+    check,
+    give_each_rank_a_host,
+    make_sgd,
+    pair_the_ranks,
+    plan_for_a_slow_link,
+    train,
+)
 from tests.engine.test_cuda import start_collectives_as_on_nccl
 from tests.engine.test_ddp import use_buffers
 from tests.engine.test_equivalence import train_convolutions

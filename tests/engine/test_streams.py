@@ -14,9 +14,16 @@ from paceline.comm import streams
 from paceline.comm.communicator import Communicator
 from paceline.engine import updater
 from tests.engine import harness, test_factors, test_gradients
-from tests.engine.harness import STEPS, assert_same, pair_the_ranks, plan_for_a_fast_link, plan_for_a_slow_link, train
+from tests.engine.harness import (
+    STEPS,
+    assert_same,
+    give_each_rank_a_host,
+    pair_the_ranks,
+    plan_for_a_fast_link,
+    plan_for_a_slow_link,
+    train,
+)
 from tests.engine.test_clipping import clip
-from tests.engine.test_compression import give_each_rank_a_host
 from tests.engine.test_cuda import LOOPS as ON_ANY_GPU
 from tests.engine.test_cuda import read_on_a_second_stream
 from tests.engine.test_ddp import use_buffers
