@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline import _torch
 from paceline._torch.patches import Patches
 from paceline.comm.communicator import Communicator
 from paceline.engine.averaging import MovingAverages
@@ -161,13 +160,13 @@ class Engine(abc.ABC):
 
 
 class AllocatorTuning(Listener):
-    """Waits for the first backward, to leave a compiled model alone: its heap would grow by a tenth, for no gain."""
+    """Waits for the first backward, so that the heap does not keep what compiling the model took."""
 
     def __init__(self) -> None:
         self._is_due = True
 
     def before_backward(self, previous: Step) -> None:
-        if self._is_due and not _torch.has_compiled():
+        if self._is_due:
             process.keep_freed_memory()
         self._is_due = False
 
