@@ -19,11 +19,12 @@ def write_video(path, frames, codec="libx264", pixel_format="yuv420p", first_tim
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, 30, options=options)
+        encoder = stream.codec_context
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
             frame.pts = first_time + number
             if number == 0:
-                stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, pixel_format
+                encoder.width, encoder.height, encoder.pix_fmt = frame.width, frame.height, pixel_format
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

@@ -39,7 +39,7 @@ def sample(path):
 
 def decode_whole(path, wanted=None):
     reformatter = VideoReformatter()
-    with av.open(path, metadata_errors="ignore") as container:
+    with av.open(path) as container:
         container.streams.video[0].thread_count = 1
         for number, frame in enumerate(container.decode(video=0)):
             if wanted is None or number in wanted:

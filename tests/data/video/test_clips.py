@@ -60,7 +60,7 @@ def panning(length):
 
 
 def decode_whole(path):
-    with av.open(path, metadata_errors="ignore") as container:
+    with av.open(path) as container:
         yield from container.decode(video=0)
 
 
@@ -88,6 +88,14 @@ def test_any_container_and_codec_gives_the_frames_of_a_whole_decode(tmp_path, na
     length = 50 + ENCODINGS[name].get("first_time", 0)
     for numbers in [list(range(length)), [11, 11, 25, 35, 44], [length - 1]]:
         assert_samples_are_exact(path, length, numbers)
+
+
+def test_a_clip_whose_tags_are_not_utf8_is_read(tmp_path):
+    path = write_video(tmp_path / "old.avi", panning(5), codec="mpeg4")
+    tagged = path.read_bytes()
+    assert b"Lavf" in tagged  # the tag that names the muxer
+    path.write_bytes(tagged.replace(b"Lavf", "Café".encode("latin-1")))
+    assert_samples_are_exact(path, 5, [0, 4])
 
 
 def test_a_long_clip_costs_few_decoded_frames_and_little_memory(tmp_path, monkeypatch):

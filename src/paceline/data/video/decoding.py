@@ -158,11 +158,8 @@ class VideoFile:
         self._containers.close()
         # Python reads the file, because FFmpeg reports many a failed read as bad data or as the end of the file.
         file = self._containers.enter_context(_SourceFile(self._path))
-        # The titles in some of HMDB51's files are not UTF-8.
         options = {"format_whitelist": _CONTAINERS}
-        self._container = self._containers.enter_context(
-            av.open(file, "r", container_options=options, metadata_errors="ignore")
-        )
+        self._container = self._containers.enter_context(av.open(file, "r", container_options=options))
         cover = av.stream.Disposition.attached_pic
         streams = [stream for stream in self._container.streams.video if not stream.disposition & cover]
         if not streams or streams[0].codec_context is None:
