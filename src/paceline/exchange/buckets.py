@@ -60,15 +60,16 @@ class Bucket:
     def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
         """With a multiple of each member's tensor. None counts as zeros."""
         present = list(map(tensors.__getitem__, self.members))
+        scalar = _scalar(factor, self.real.dtype)
         if self._fills_in_two_passes and not any(map(is_, present, repeat(None))):
             _torch.foreach_copy(self._values, present)  # type: ignore[arg-type]
-            self.real.mul_(_scalar(factor, self.real.dtype))
+            self.real.mul_(scalar)
             return
         for values, tensor in zip(self._values, present, strict=True):
             if tensor is None:
                 values.zero_()
             else:
-                torch.mul(tensor, factor, out=values)
+                torch.mul(tensor, scalar, out=values)
 
     def zero_gaps(self) -> None:
         """Clear the padding between the views."""
