@@ -74,6 +74,8 @@ def test_a_slow_worker_is_named_and_its_timeline_has_layers_slices_and_updates(t
     assert (page["straggles"], page["slowest"].record.rank, page["gaps"][1:]) == (True, 2, [])
     events = [event for event in json.loads(page["trace"])["traceEvents"] if event["ph"] == "X"]
     assert {event["name"] for event in events if event["cat"] == "forward layer"} == {"0", "1", "2", "3"}
+    backward_names = [event["name"] for event in events if event["cat"] == "backward layer"]
+    assert {layer for name in backward_names for layer in name.split(" to ")} >= {"3", "0"}
     kinds = {"forward", "backward", "backward layer", "network", "exchange", "update"}
     assert kinds <= {event["cat"] for event in events}
 

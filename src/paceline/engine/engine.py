@@ -182,7 +182,7 @@ class RecordingListener(Listener):
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         if indices:
-            self._watch.gradient_arrived(self._names[indices[-1]])
+            self._watch.gradients_arrived(self._names[indices[0]], self._names[indices[-1]])
 
     def backward_ended(self, gradients: PendingGradients) -> None:
         self._recorder.record.compression = gradients.layout.compression.name

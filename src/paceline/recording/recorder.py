@@ -74,9 +74,11 @@ class LayerTimer:
         elif self._hook is None:
             self._hook = nn.modules.module.register_module_forward_pre_hook(self._module_begins)
 
-    def gradient_arrived(self, parameter_name: str) -> None:
+    def gradients_arrived(self, first_name: str, last_name: str) -> None:
+        """Takes the names of the first and the last parameter that backward has come to since the last call."""
         if self.in_detail:
-            telemetry.record("backward layer", parameter_name.rpartition(".")[0], self._gradient_seconds)
+            layers = dict.fromkeys(name.rpartition(".")[0] or name for name in (first_name, last_name))
+            telemetry.record("backward layer", " to ".join(layers), self._gradient_seconds)
             self._gradient_seconds = time.perf_counter()
 
     def unhook(self) -> None:

@@ -281,7 +281,7 @@ class StoreUpdater(Updater):
     def _gradient_is_ready(self, index: int, parameter: Tensor) -> None:
         name = self._names[index]
         self._safety.gradients_arrived([index])
-        self._watch.gradient_arrived(name)
+        self._watch.gradients_arrived(name, name)
         self._priorities.setdefault(name, len(self._priorities))
         if self._sends_at_once:
             self._send(name, parameter)
