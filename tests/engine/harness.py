@@ -1,6 +1,7 @@
 """Runs one training loop under DDP and under paceline, and compares everything that the loop saw."""
 
 import logging
+import math
 import threading
 import time
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ from paceline._torch import checks
 from paceline.comm import communicator
 from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
-from paceline.engine import oracle, partial_step, policy
+from paceline.engine import oracle, overlap, partial_step
 from paceline.exchange import topology
 from paceline.plan import order
 from tests.support.ranks import on_ranks
@@ -138,7 +139,8 @@ def hold_slices_back(patches, seconds=0.25):
     patches.enter_context(mock.patch.object(Work, "wait", wait_with_open_gate))
     patches.enter_context(mock.patch.object(Channel, "submit", submit_behind_gate))
     patches.enter_context(mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES))
-    patches.enter_context(mock.patch.dict(policy._DEFERRAL_SECONDS, cpu=0, cuda=0))
+    patches.enter_context(mock.patch.dict(overlap._DEFERRAL_SECONDS, cpu=0, cuda=0))
+    patches.enter_context(mock.patch.object(overlap, "_MOST_IDLE_SHARE", -math.inf))
 
 
 def plan_for_a_slow_link(slice_bytes=None):
@@ -151,7 +153,7 @@ def plan_for_a_fast_link():
     """From now on, whatever the timing, slices go as soon as they are ready, and no update is worth deferring."""
     planning_for(slowdown=0.5).start()
     mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES).start()
-    mock.patch.object(policy.UpdatePolicy, "is_worth_hiding", lambda *_: False).start()
+    mock.patch.object(overlap, "is_worth_hiding", lambda *_: False).start()
 
 
 def planning_for(slowdown):

@@ -12,7 +12,7 @@ from torch import nn
 
 import paceline
 from paceline.comm import communicator, streams
-from paceline.engine import guard, policy
+from paceline.engine import guard, overlap
 from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link
 from tests.engine.test_averaging import keep_an_average
 from tests.engine.test_clipping import clip, scale_the_loss
@@ -187,7 +187,7 @@ def test_a_second_stream_reads_updated_weights(prepare):
 
 def host_waits_in_each_step(options):
     use_the_card()
-    policy._DEFERRAL_SECONDS["cuda"] = 0
+    overlap._DEFERRAL_SECONDS["cuda"] = 0
     model = torchvision.models.resnet18().cuda()
     model, optimizer = paceline.parallelize(model, make_sgd(model, lr=1e-3), **options)
     images = torch.randn(8, 3, 64, 64, device="cuda")

@@ -1,15 +1,17 @@
 """Runs a script, and prints the share of its updates that paceline deferred: `python observe.py SCRIPT ARGUMENT...`"""
 
+import math
 import runpy
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from paceline.engine import policy
+from paceline.engine import overlap
 from tests.engine.harness import count_updates
 
 sys.path[0] = str(Path(sys.argv[1]).parent)
-policy._DEFERRAL_SECONDS["cpu"] = 0  # However short the wait would be.
+overlap._DEFERRAL_SECONDS["cpu"] = 0  # However short the wait would be.
+overlap._MOST_IDLE_SHARE = -math.inf  # However busy the cores are.
 with ExitStack() as patches:
     deferred, every = count_updates(patches)
     sys.argv.pop(0)

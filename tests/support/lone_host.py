@@ -25,7 +25,7 @@ def play_the_last_host(world_size):
     world, hosts = dist.group.WORLD, tuple((rank,) for rank in range(world_size))
     for owner, name, stand_in in [
         (communicator, "has_nccl", lambda *_: True),
-        (communicator.Communicator, "_meet_peers", lambda self: (hosts, {self.everyone: world})),
+        (communicator.Communicator, "_meet_peers", lambda self: (hosts, 1, {self.everyone: world})),
         (communicator.Communicator, "_gather_through_store", lambda _self, _key, own: [own]),
         (communicator.Communicator, "_open_gloo_group", lambda *_: _Echo(world)),
         (watchdog.StepWatchdog, "_watch", lambda _: None),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import timeit
 import weakref
 from collections import defaultdict
@@ -72,7 +73,7 @@ class Communicator:
         self._timeout = _torch.timeout_of(group, device)
         self._store = dist.PrefixStore(self.name, _torch.default_store() if is_whole_job else _torch.store_of(group))
         self._idle_nccl_groups = _idle_nccl_groups.setdefault(dist.group.WORLD, {}) if self.has_nccl else {}
-        self.hosts, self._nccl_groups = self._meet_peers()
+        self.hosts, self.core_count, self._nccl_groups = self._meet_peers()
         # Only now have all ranks got their first weights, which would have queued ahead of a ping.
         self.has_latency = len(self.hosts) > 1 and any(self._gather_through_store("far", self._is_far()))
         self._group_numbers = itertools.count()
@@ -137,14 +138,15 @@ class Communicator:
         if self._nccl_groups:
             self._idle_nccl_groups[self.name], self._nccl_groups = self._nccl_groups, {}
 
-    def _meet_peers(self) -> tuple[Partition, dict[Partition, Any]]:
-        """The ranks of each host, in order, and NCCL groups that are idle on all ranks."""
-        peers = self._gather_through_store("peer", [identify_host(), list(self._idle_nccl_groups)])
-        hosts = defaultdict(list)
-        for rank, (identity, _) in enumerate(peers):
-            hosts[identity].append(rank)
-        idle = set.intersection(*(set(names) for _, names in peers))
-        return tuple(map(tuple, hosts.values())), self._idle_nccl_groups.pop(min(idle)) if idle else {}
+    def _meet_peers(self) -> tuple[Partition, int, dict[Partition, Any]]:
+        """Each host's ranks in order, how many cores this host's may use, and NCCL groups that are idle everywhere."""
+        own_host, hosts = identify_host(), defaultdict(list)
+        peers = self._gather_through_store("peer", [own_host, [*os.sched_getaffinity(0)], [*self._idle_nccl_groups]])
+        for rank, (host, *_) in enumerate(peers):
+            hosts[host].append(rank)
+        cores = {core for host, allowed, _ in peers if host == own_host for core in allowed}
+        idle = set.intersection(*(set(names) for *_, names in peers))
+        return tuple(map(tuple, hosts.values())), len(cores), self._idle_nccl_groups.pop(min(idle)) if idle else {}
 
     def _is_far(self) -> bool:
         """Whether a round trip to the store's host is long."""

@@ -20,6 +20,7 @@ from paceline.engine.hooks import GradientHooks, RunningBackward, find_call_site
 from paceline.engine.listener import Listener
 from paceline.engine.members import Members, sparse_gradient_error
 from paceline.engine.metadata import KEPT_GRADIENT, NO_GRADIENT, ONLY_SOME_RANKS, Invariants, StepMetadata, StepVote
+from paceline.engine.overlap import Overlap, OverlapPolicy
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.step import Step
 from paceline.errors import PacelineError
@@ -39,7 +40,6 @@ _UNEVEN_GRAPHS = (
 )
 _REFROZEN = "after a change of requires_grad, the next backward sends its gradients only at its end. Change it rarely."
 _BUFFER_ROUNDING = 1e-5
-_COPIES_OF_A_SMALL_MODEL = 10  # that its GPU has room for
 
 
 class GradientSync:
@@ -70,8 +70,7 @@ class GradientSync:
         self.has_tied_embeddings = bool(self._selector.tied.wanted)
         starts_nccl = comm.uses_nccl or self._selector.context.topology.within_host is not None
         self._shares_nccl = starts_nccl and any(isinstance(module, nn.SyncBatchNorm) for module in modules)
-        # On NCCL only a stream waits. A host would also wait for any rank that is late, which `step()` can hide.
-        self._is_waiting_cheap = comm.uses_nccl and _has_room_for_a_copy(self.parameters, comm.device)
+        self._overlap = OverlapPolicy(comm, self.parameters)
 
         # What earlier steps have shown.
         self._optimizer_steps = 0
@@ -197,6 +196,7 @@ class GradientSync:
             self._send_late(_UNEVEN_GRAPHS)
         self._teach_selector()
         self._last_metadata = None
+        self._overlap.learn(merged.idle_share)
         self._reducer.plan_next_step(merged.timing, reduces_first=bool(self._norm_orders))
 
     def _teach_selector(self) -> None:
@@ -222,9 +222,9 @@ class GradientSync:
             reduction = self._reducer.begin(arrivals, loss_scale=step.loss_scale, norm_orders=orders)
         buckets = reduction.layout.buckets
         numbers = range(len(buckets)) if reduction.is_timed else reduction.layout.trigger_buckets
-        self.hooks.set_triggers({buckets[number].members[0] for number in numbers})
-        may_wait = self._is_waiting_cheap and not any(listener.wants_overlap(reduction) for listener in self.listeners)
-        step.gradients = PendingGradients(reduction, self.parameters, may_wait=may_wait)
+        step.overlap = self._overlap.choose(reduction, updates_in_backward=step.early_check is not None)
+        self.hooks.set_triggers(set() if step.overlap is Overlap.NONE else {buckets[n].members[0] for n in numbers})
+        step.gradients = PendingGradients(reduction, self.parameters, may_wait=step.overlap is not Overlap.FULL)
         return step.gradients
 
     # During a backward
@@ -344,6 +344,8 @@ class GradientSync:
         self._selector.tied.forget_parts()
         self._reducer.measure_later(gradients.reduction, step.began, step.ready)
         step.norms = gradients.complete(metadata, self._warnings, step.asked_norms)
+        if step.overlap is Overlap.NONE:
+            gradients.reduction.wait_for_all()
         self._awaiting_vote = step
 
     def _send_metadata(self, step: Step, model_checksum: int, arrivals: list[int]) -> StepMetadata:
@@ -358,6 +360,7 @@ class GradientSync:
             buffer_writes=self.buffers.take_writes(),
             arrivals=arrivals,
             timing=self._reducer.latest_timing(),
+            idle_share=self._overlap.measure_step(),
             for_exchanges=self._selector.metadata(backward_seconds),
         )
         self._last_metadata, self._selector_has_learned = metadata, False
@@ -381,9 +384,3 @@ class GradientSync:
                 "different values on different ranks, and the next forward read it. Write the same value on every "
                 "rank, or write it in forward, where rank 0's wins. To let it differ, put it on DDP's ignore list."
             )
-
-
-def _has_room_for_a_copy(parameters: Sequence[Tensor], gpu: torch.device) -> bool:
-    """A backward that waits ends with the gradients in two places. The activations are gone by then."""
-    with guard.bypassed():
-        return _COPIES_OF_A_SMALL_MODEL * sum(parameter.nbytes for parameter in parameters) <= streams.memory_bytes(gpu)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.step import Step
-from paceline.exchange.reducer import Reduction
 
 
 class Listener:
@@ -18,10 +17,6 @@ class Listener:
 
     def backward_began(self, step: Step) -> None:
         """Nothing is pending, and nothing has been accumulated yet."""
-
-    def wants_overlap(self, reduction: Reduction) -> bool:
-        """Whether it would gain if backward returned before this reduction is over."""
-        return False
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         """Autograd has accumulated these parameters' gradients."""

@@ -49,6 +49,8 @@ class MergedMetadata(NamedTuple):
     arrivals: Sequence[float]
     """By parameter: 1 for the first gradient of the backward, and so on."""
     timing: Timing | None
+    idle_share: float
+    """Of a step, on the rank whose cores are the least busy."""
     for_exchanges: Sequence[float]
 
 
@@ -63,6 +65,7 @@ class StepMetadata:
         buffer_writes: BufferWrites,
         arrivals: list[int],
         timing: Timing | None,
+        idle_share: float,
         for_exchanges: list[float],
     ) -> None:
         self._parameter_count = len(arrivals)
@@ -71,7 +74,7 @@ class StepMetadata:
         # A negated value yields its minimum. The rank that came to a slice last saw the link's true speed.
         values: list[float] = [*invariants, *(-invariant for invariant in invariants)]
         values += [buffer_writes.change, -buffer_writes.change, len(buffer_writes.read)]
-        values += [timing.channels, -timing.channels, -timing.seconds_per_byte]
+        values += [timing.channels, -timing.channels, -timing.seconds_per_byte, idle_share]
         values += [*arrivals, *timing.ready_seconds, *for_exchanges]
         self._values = array("d", values)
         self.work = channel.maximise(torch.frombuffer(self._values, dtype=torch.float64))
@@ -80,11 +83,11 @@ class StepMetadata:
     def merged(self) -> MergedMetadata:
         """Waits until every rank has ended this backward. All ranks get the same answer."""
         self.work.wait()
-        sizes = (*[len(Invariants._fields)] * 2, 3, 3, *[self._parameter_count] * 2)
+        sizes = (*[len(Invariants._fields)] * 2, 3, 4, *[self._parameter_count] * 2)
         parts = (self._values[start:stop] for start, stop in pairwise([0, *accumulate(sizes), None]))
-        greatest, negated_least, writes, link, arrivals, ready_seconds, for_exchanges = parts
+        greatest, negated_least, writes, speeds, arrivals, ready_seconds, for_exchanges = parts
         change, negated_least_change, buffers_read = writes
-        channels, negated_least_channels, negated_least_cost = link
+        channels, negated_least_channels, negated_least_cost, idle_share = speeds
         all_timed = channels == -negated_least_channels != 0
         return MergedMetadata(
             differing=frozenset(
@@ -95,6 +98,7 @@ class StepMetadata:
             buffer_spread=change + negated_least_change if buffers_read else 0.0,
             arrivals=arrivals,
             timing=Timing(int(channels), -negated_least_cost, list(ready_seconds)) if all_timed else None,
+            idle_share=idle_share,
             for_exchanges=for_exchanges,
         )
 

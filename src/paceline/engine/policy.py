@@ -7,18 +7,14 @@ from torch.optim import Optimizer
 
 from paceline._torch import checks
 from paceline.comm import streams
-from paceline.engine import guard, optimizers
+from paceline.engine import guard, optimizers, overlap
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.engine.partial_step import Settings, Update
 from paceline.engine.safety import DeferralSafety
 from paceline.engine.step import Step
-from paceline.exchange.reducer import Reduction
 
-# What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. For a GPU's host, that
-# is the difference between two rows of `benchmarks/host_cost.py`.
-_DEFERRAL_SECONDS = {"cpu": 40e-6, "cuda": 15e-6}
-_PATIENCE = 4
+_PATIENCE = 4  # how long `step()` waits for a late rank, as a multiple of what deferral costs
 
 
 class UpdatePolicy:
@@ -56,15 +52,12 @@ class UpdatePolicy:
             return False
         if self.allows_updates_in_backward() or step.updates_in_backward:
             return True
-        if (gradients := step.sent_gradients) is None:
+        if (gradients := step.sent_gradients) is None or step.overlap is overlap.Overlap.NONE:
             return False
+        if overlap.is_worth_hiding(gradients.reduction, self._parameters):
+            return True
         # The plan knows the link, but not that another rank is late. Ordinary jitter is cheaper to wait out.
-        reduction = gradients.reduction
-        return self.is_worth_hiding(reduction) or not reduction.finishes_within(_PATIENCE * self._deferral_seconds())
-
-    def is_worth_hiding(self, reduction: Reduction) -> bool:
-        """Whether the part that is expected to outlast backward takes longer than deferring the updates would."""
-        return reduction.tail_seconds > self._deferral_seconds()
+        return not gradients.reduction.finishes_within(_PATIENCE * overlap.deferral_seconds(self._parameters))
 
     def choose_deferred(
         self, optimizer: Optimizer, gradients: PendingGradients, settings: dict[int, Settings], done: set[int]
@@ -107,6 +100,3 @@ class UpdatePolicy:
                     updates[index] = Update(parameter, gradients.reduction.average_of(index), state)
         states = {index: update.state_tensors() for index, update in updates.items()}
         return {index: updates[index] for index in self._safety.choose_safe(states, explain=explain)}
-
-    def _deferral_seconds(self) -> float:
-        return len(self._parameters) * _DEFERRAL_SECONDS["cuda" if streams.is_on_gpu(self._parameters[0]) else "cpu"]

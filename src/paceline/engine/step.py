@@ -14,6 +14,7 @@ from paceline.engine.gradients import PendingGradients
 from paceline.engine.hooks import CallSite, RunningBackward
 from paceline.engine.metadata import StepVote
 from paceline.engine.norms import GradientNorms
+from paceline.engine.overlap import Overlap
 
 
 class PendingUpdate(NamedTuple):
@@ -42,6 +43,7 @@ class Step:
     arrivals: dict[int, int] = field(default_factory=dict)
     """By parameter: 1 for the first gradient, and so on."""
     ready: dict[int, DeviceEvent] = field(default_factory=dict)
+    overlap: Overlap = Overlap.FULL
     gradients: PendingGradients | None = None
     """None until the order of the gradients is known, and again once they are settled."""
     norms: GradientNorms | None = None

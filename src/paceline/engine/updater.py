@@ -22,7 +22,6 @@ from paceline.engine.policy import UpdatePolicy
 from paceline.engine.repeated_updates import RepeatedUpdate, RepeatedUpdates
 from paceline.engine.safety import DeferralSafety
 from paceline.engine.step import PendingUpdate, Step
-from paceline.exchange.reducer import Reduction
 from paceline.plan.options import Options
 
 
@@ -69,9 +68,6 @@ class Updater(Listener):
             early = self.policy.allows_updates_in_backward() and self._has_observed_loop
             self._stop_repeating(optimizer)
             step.early_check = EarlyUpdateCheck(optimizer, self._parameters, updates_early=early)
-
-    def wants_overlap(self, reduction: Reduction) -> bool:
-        return self.policy.update_in_backward or self.policy.is_worth_hiding(reduction)
 
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         self.safety.gradients_arrived(indices)
