@@ -95,11 +95,15 @@ def pauses_once(_rank, step, _last):
     return 0.0 if step == 4 else 0.95
 
 
+def grows_a_little_idle(_rank, step, _last):
+    return 0.95 if step < 3 else 0.85
+
+
 def busy_only_with_overlap(_rank, _step, last):
     return 0.95 if last is FULL else 0.6
 
 
-@pytest.mark.parametrize("busy_share", [always_busy, pauses_once])
+@pytest.mark.parametrize("busy_share", [always_busy, pauses_once, grows_a_little_idle])
 def test_busy_cores_end_the_overlap(busy_share):
     assert on_ranks(2, choose_overlaps, busy_share, 8) == [[FULL] * 3 + [NONE] * 5] * 2
 

@@ -24,7 +24,8 @@ _COPIES_OF_A_SMALL_MODEL = 10  # that its GPU has room for
 _LARGEST_CPU_MODEL_BYTES = 2**28
 _SMALLEST_CPU_MODEL_BYTES = 2**22  # Less is sent in the time that threads take to wake, which leaves cores idle.
 
-_MOST_IDLE_SHARE = 0.1  # Even equal ranks wait for each other for about half of this.
+# Even equal ranks wait for each other for about half of this. It takes twice this to bring the overlap back.
+_MOST_IDLE_SHARE = 0.1
 _FEWEST_STEPS, _REMEMBERED_STEPS, _STEPS_BETWEEN_TRIES = 3, 7, 500
 
 
@@ -79,7 +80,7 @@ class OverlapPolicy:
     def learn(self, idle_share: float) -> None:
         """Take in the greatest result of `measure_step` on any rank."""
         were_busy, self._steps_until_try = self._are_cores_busy, self._steps_until_try - 1
-        self._are_cores_busy = idle_share < _MOST_IDLE_SHARE and self._steps_until_try < 0
+        self._are_cores_busy = idle_share < _MOST_IDLE_SHARE * (2 if were_busy else 1) and self._steps_until_try < 0
         if were_busy and not self._are_cores_busy:  # It may have been the overlap that kept them busy.
             self._steps_until_try = _STEPS_BETWEEN_TRIES
 
