@@ -131,6 +131,7 @@ class MessageGroup(Group):
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         """Each rank starts with another peer, so that no link gets everything at once."""
         self._expected: dict[int, Arrival] = {}  # by tag
+        self._inbox = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def send(self, values: Tensor, peer: int, tag: int = -1) -> Any:
         """Returns a handle to wait for. The tags from 0 are the caller's. Messages of one tag arrive in order."""
@@ -141,15 +142,11 @@ class MessageGroup(Group):
 
     def expect(self, like: Tensor, tag: int) -> None:
         """Start the next `receive_from_all` of this tag now. Gloo sends nothing until it has heard of the receive."""
-        self._expected[tag] = self.receive_from_all(like, tag)
+        self._expected[tag] = self._receive_into(like.new_empty(len(self.peers), len(like)), tag)
 
     def receive_from_all(self, like: Tensor, tag: int) -> Arrival:
-        """A flat tensor from each peer, stacked by rank."""
-        if tag in self._expected:
-            return self._expected.pop(tag)
-        versions = like.new_empty(len(self.peers), len(like))
-        senders = zip(sorted(self.peers), versions, strict=True) if len(like) else ()
-        return Arrival(versions, [self.receive(version, peer, tag) for peer, version in senders])
+        """A flat tensor from each peer, stacked by rank. The group's next call may overwrite them."""
+        return self._expected.pop(tag, None) or self._receive_into(self._room_for(len(self.peers), like), tag)
 
     def all_reduce(self, values: Tensor) -> None:
         self._combine(values, Tensor.add_)
@@ -160,7 +157,7 @@ class MessageGroup(Group):
     def reduce(self, values: Tensor) -> None:
         parent, children = self._tree()
         for child in reversed(children):
-            version = torch.empty_like(values)
+            (version,) = self._room_for(1, values)
             self.receive(version, child).wait()
             values.add_(version)
         if parent is not None:
@@ -177,11 +174,21 @@ class MessageGroup(Group):
         everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
         return Arrival(everyone, self._start_exchange(everyone.unbind(), [own] * self.size))
 
+    def _receive_into(self, versions: Tensor, tag: int) -> Arrival:
+        senders = zip(sorted(self.peers), versions, strict=True) if versions.numel() else ()
+        return Arrival(versions, [self.receive(version, peer, tag) for peer, version in senders])
+
+    def _room_for(self, count: int, like: Tensor) -> Tensor:
+        """Always the same memory. A new tensor for each slice would fragment the thread's heap, and need new pages."""
+        if len(self._inbox) < (size_bytes := count * like.nbytes):
+            self._inbox = self._inbox.new_empty(size_bytes)
+        return self._inbox[:size_bytes].view(like.dtype).view(count, *like.shape)
+
     def _combine(self, values: Tensor, combine: Callable[[Tensor, Tensor], object]) -> None:
         for chunk in values.view(-1).split(_CHUNK_BYTES // values.itemsize):
             shares = chunk.split([len(span) for span in divide(len(chunk), self.size)])
             own = shares[self.rank]
-            versions = own.new_empty(self.size, len(own))
+            versions = self._room_for(self.size, own)
             _wait_for(self._start_exchange(versions.unbind(), shares))
             for peer in sorted(self.peers):
                 combine(own, versions[peer])
