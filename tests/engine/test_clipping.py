@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 import paceline
 from paceline.codecs.codec import CODECS
 from paceline.exchange.all_reduce import ShareMessages
-from tests.engine.harness import STEPS, WIDTH, Run, check, make_mlp, make_sgd, pair_the_ranks
+from tests.engine.harness import STEPS, WIDTH, Run, check, give_each_rank_a_host, make_mlp, make_sgd, pair_the_ranks
 from tests.engine.test_gradients import train_plainly
 from tests.support.ranks import on_ranks
 
@@ -67,6 +67,7 @@ def test_the_norm_has_the_gradients_type(dtype):
 
 def clip_while_no_gather_can_run(options):
     """A gather that the norm waited for would never be let go."""
+    give_each_rank_a_host()  # Their first three steps are trials, which send all gathers last whatever the timing.
     may_gather, gather = threading.Event(), ShareMessages.gather
 
     def gather_when_allowed(messages):
