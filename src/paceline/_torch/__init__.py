@@ -6,6 +6,7 @@ is the hook that the launcher loads into each worker, which must run where pacel
 
 import dis
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -49,6 +50,7 @@ foreach_copy: Callable[[list[Tensor], list[Tensor]], None] = _private("_foreach_
 foreach_mul: Callable[[list[Tensor], Tensor], None] = _private("_foreach_mul_")
 foreach_norm: Callable[[list[Tensor], float, torch.dtype], Sequence[Tensor]] = _private("_foreach_norm")
 _storage_use_count: Callable[[int], int] = _private("_C._storage_Use_Count")
+_storage_address: Callable[[Tensor], int] = _private("_C._storage_address")
 _use_count: Callable[[Tensor], int] = _private("Tensor._use_count")
 
 # Assigning to `__class__` would meet the property that `intercepting_class` defines.
@@ -71,6 +73,11 @@ def find_used_by_more_than(tensors: int, storages: Iterable[torch.UntypedStorage
     if max(users, default=0) <= tensors + 1:
         return []
     return [position for position, count in enumerate(users) if count > tensors + 1]
+
+
+def have_own_storages(tensors: Iterable[Tensor]) -> bool:
+    """A quick test, which also fails for a storage that Python has ever been given."""
+    return max(map(_storage_use_count, map(_storage_address, tensors)), default=1) == 1
 
 
 def most_cpp_references(tensors: Iterable[Tensor]) -> int:
@@ -283,7 +290,33 @@ linear: Callable[..., Tensor] = _private("_C._nn.linear")
 """What `functional.linear` is, unless a library has replaced it."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_buffers")
-own_modules: Callable[[nn.Module], Mapping[str, nn.Module | None]] = operator.attrgetter("_modules")
+
+
+class Registered:
+    """Lists, in no useful order, what some modules hold at the moment. It is cheap enough for every step."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._attributes: list[dict[str, Any]] = []
+        self._scripted: list[nn.Module] = []
+        for module in modules:
+            if isinstance(vars(module).get("_parameters"), dict):
+                self._attributes.append(vars(module))
+            else:
+                self._scripted.append(module)
+
+    def parameters_and_modules(self) -> list[object]:
+        return self._list("_parameters") + self._list("_modules")
+
+    def buffers(self) -> list[object]:
+        return self._list("_buffers")
+
+    def _list(self, kind: str) -> list[object]:
+        # The dictionaries cannot be kept, since a module may be given new ones, as `Sequential` is by `del`.
+        # The collector reads all their values in one call, which takes half the time of any loop.
+        values = gc.get_referents(*map(operator.itemgetter(kind), self._attributes))
+        for module in self._scripted:
+            values += getattr(module, kind).values()
+        return values
 
 
 def runs_module(frame: FrameType) -> bool:

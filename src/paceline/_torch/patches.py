@@ -58,6 +58,8 @@ class Patches:
     def __init__(self) -> None:
         self._applied: set[object] = set()
         self._undo = ExitStack()
+        self._before_compiling: Callable[[Any], None] | None = None
+        self._splitter: _GraphSplitter | None = None
         weakref.finalize(self, self._undo.close).atexit = False
 
     @classmethod
@@ -179,18 +181,24 @@ class Patches:
         if self._wrap(torch.cuda.Stream, "__init__", lambda _, stream, *_args, **_options: cuda_streams.add(stream)):
             cuda_streams.update(found for found in gc.get_objects() if issubclass(type(found), torch.cuda.Stream))
 
-    def prepare_compiler(self, before_compiling: Callable[[Any], None], *, graph_bytes: int | None) -> None:
-        """Call this at every step, since `torch.compiler.reset()` and the forward of any real DDP undo it.
-
-        Graphs are split, as under DDP, after every `graph_bytes` of parameters.
-        """
-        handler = torch._dynamo.callback_handler
-        if before_compiling not in handler.start_callbacks:
-            handler.register_start_callback(before_compiling)
-        if graph_bytes and isinstance(DistributedDataParallel._active_ddp_module, _GraphSplitter | None):
-            DistributedDataParallel._active_ddp_module = _GraphSplitter(graph_bytes)  # type: ignore[assignment]
+    def prepare_compiler(self, before_compiling: Callable[[Any], None], graph_bytes: Callable[[], int] | None) -> None:
+        """Graphs are split, as under DDP, after every `graph_bytes()` of parameters."""
         if self._is_new("compiler"):
+            self._before_compiling = before_compiling
             self._undo.callback(_restore_compiler, before_compiling)
+        if graph_bytes is not None:
+            self._splitter = _GraphSplitter(graph_bytes)
+        self.keep_compiler_prepared()
+
+    def keep_compiler_prepared(self) -> None:
+        """Call this at every step, since `torch.compiler.reset()` and the forward of any real DDP undo it."""
+        if self._before_compiling is None:
+            return
+        handler = torch._dynamo.callback_handler
+        if self._before_compiling not in handler.start_callbacks:
+            handler.register_start_callback(self._before_compiling)
+        if self._splitter is not None and DistributedDataParallel._active_ddp_module is None:
+            DistributedDataParallel._active_ddp_module = self._splitter  # type: ignore[assignment]
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], purpose: str = "") -> bool:
         """`wrapper` gets the original function as its first argument. Returns whether the patch is new."""
@@ -219,8 +227,12 @@ class Patches:
 class _GraphSplitter:
     """All that Dynamo asks of a running DDP in order to split a graph into buckets."""
 
-    def __init__(self, graph_bytes: int) -> None:
-        self.bucket_bytes_cap = graph_bytes
+    def __init__(self, graph_bytes: Callable[[], int]) -> None:
+        self._graph_bytes = graph_bytes
+
+    @property
+    def bucket_bytes_cap(self) -> int:
+        return self._graph_bytes()
 
     def __bool__(self) -> bool:
         return torch.is_grad_enabled() and not torch.compiler.is_exporting()

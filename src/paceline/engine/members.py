@@ -1,6 +1,6 @@
 """Which tensors an engine keeps equal on all ranks."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -54,8 +54,9 @@ class Members:
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
-        self._in_model, self._in_optimizer = self._list_model(), self._list_optimizer()
-        self._registered_buffers: list[Tensor | None] = []
+        self._registered = _torch.Registered(self.modules.values())
+        self._in_model, self._in_optimizer = self._registered.parameters_and_modules(), self._list_optimizer()
+        self._registered_buffers: list[object] = []
         self._buffers: list[Tensor] = []
         self._module_ids = set(map(id, self.modules.values()))
 
@@ -73,7 +74,7 @@ class Members:
 
     def buffers(self) -> list[Tensor]:
         """Those of `named_buffers`. Cheap enough for every step."""
-        registered = _values_of(map(_torch.own_buffers, self.modules.values()))
+        registered = self._registered.buffers()
         if not are_identical(registered, self._registered_buffers):
             self._registered_buffers, self._buffers = registered, list(self.named_buffers().values())
         return self._buffers
@@ -113,7 +114,8 @@ class Members:
 
     def may_be_outdated(self) -> bool:
         """Whether a module or parameter has been added, removed or replaced. Cheap enough for every step."""
-        return self.has_optimizer_changed() or not are_identical(self._list_model(), self._in_model)
+        in_model = self._registered.parameters_and_modules()
+        return self.has_optimizer_changed() or not are_identical(in_model, self._in_model)
 
     def has_optimizer_changed(self) -> bool:
         return not are_identical(self._list_optimizer(), self._in_optimizer)
@@ -135,11 +137,6 @@ class Members:
         """The parameters that `earlier` lacks, or has in another shape."""
         return [p for p in self.parameters if self._shapes[id(p)] != earlier._shapes.get(id(p), "absent")]
 
-    def _list_model(self) -> list[object]:
-        # The dictionaries cannot be kept, since a module may be given new ones, as `Sequential` is by `del`.
-        modules = self.modules.values()
-        return _values_of(chain(map(_torch.own_parameters, modules), map(_torch.own_modules, modules)))
-
     def _list_optimizer(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else ()
         return list(chain.from_iterable(group["params"] for group in groups))
@@ -147,10 +144,6 @@ class Members:
 
 def are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
-
-
-def _values_of(mappings: Iterable[Mapping[str, Any]]) -> list[Any]:
-    return [value for mapping in mappings if mapping for value in mapping.values()]
 
 
 def sparse_gradient_error(name: str) -> InputError:

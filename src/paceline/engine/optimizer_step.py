@@ -14,23 +14,22 @@ from paceline.engine.engine import Engine
 from paceline.engine.overlap_warnings import await_update
 
 Closure = Callable[[], Any]
+StepFunction = Callable[..., Any]
 
 
 class OptimizerStep:
     """An engine may be built anew within a closure, so its parts are looked up only as they are needed."""
 
-    def __init__(self, engines: Sequence[Engine], optimizer: Optimizer) -> None:
-        self._engines, self._optimizer = engines, optimizer
-
-    def run(
+    def __init__(
         self,
-        original: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        *,
-        independent: bool,
-        decorate: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda step: step,
-    ) -> Any:
+        engines: Sequence[Engine],
+        optimizer: Optimizer,
+        decorate: Callable[[StepFunction], StepFunction] | None = None,
+    ) -> None:
+        self._engines, self._optimizer = engines, optimizer
+        self._decorated = decorate and decorate(self._step_by_bucket)
+
+    def run(self, original: StepFunction, args: Sequence[Any], kwargs: dict[str, Any], *, independent: bool) -> Any:
         """`original` is the ordinary step. If the optimizer is `independent`, another is run, within `decorate`."""
         by_bucket = independent and len(args) <= 1 and kwargs.keys() <= {"closure"}
 
@@ -49,7 +48,7 @@ class OptimizerStep:
             else:
                 self._prepare()
             if by_bucket:
-                return decorate(self._step_by_bucket)(self._optimizer, *args, **kwargs)
+                return (self._decorated or self._step_by_bucket)(self._optimizer, *args, **kwargs)
             self._wait_for_all()
             with ExitStack() as stack:
                 for engine in self._engines:
@@ -75,8 +74,7 @@ class OptimizerStep:
             engine.step.wait_for_vote()
 
     def _step_by_bucket(self, optimizer: Optimizer, closure: Closure | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         len(optimizer.state)  # An `AwaitedState` gives way to the state itself.
         with ExitStack() as stack:
             for engine in self._engines:

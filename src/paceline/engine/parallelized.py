@@ -1,7 +1,7 @@
 """The engine of `parallelize`, which changes the user's own model and optimizer in place."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
@@ -19,12 +19,12 @@ from paceline.runtime import job
 
 
 class ParallelizedEngine(Engine):
-    """It lives for as long as its model or its optimizer does. `on_step` is called in every `step()`."""
+    """It lives for as long as its model or its optimizer does."""
 
     owns_buffers = True
 
-    def __init__(self, members: Members, optimizer: Optimizer, options: Options, on_step: Callable[[], None]) -> None:
-        self._optimizer, self._on_step = optimizer, on_step
+    def __init__(self, members: Members, optimizer: Optimizer, options: Options) -> None:
+        self._optimizer = optimizer
         self._is_independent = optimizers.updates_independently(optimizer) and not _torch.has_own_step(optimizer)
         self._synchronising = True
         job.init(members.find_device())
@@ -58,16 +58,15 @@ class ParallelizedEngine(Engine):
     def _attach(self) -> None:
         """Change the user's own objects, so that schedulers and other earlier holders of them need no change."""
         original_step, original_add = self._optimizer.step, self._optimizer.add_param_group
+        own_step = OptimizerStep([self], self._optimizer, decorate=_torch.with_step_hooks)
 
         @functools.wraps(getattr(original_step, "__func__", original_step))
         def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if self.is_closed:  # A scheduler has wrapped this function, and still calls it.
                 return original_step(*args, **kwargs)
             _torch.mark_stepped(optimizer)
-            self._on_step()
-            return OptimizerStep([self], optimizer).run(
-                original_step, args, kwargs, independent=self._is_independent, decorate=_torch.with_step_hooks
-            )
+            self.patches.keep_compiler_prepared()
+            return own_step.run(original_step, args, kwargs, independent=self._is_independent)
 
         def add_param_group(param_group: dict[str, Any]) -> None:
             original_add(param_group)

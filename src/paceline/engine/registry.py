@@ -40,7 +40,7 @@ _engine_numbers = itertools.count()
 
 
 def parallelize(model: nn.Module, optimizer: Optimizer, options: Options) -> None:
-    _add(Members(model, optimizer), lambda members: ParallelizedEngine(members, optimizer, options, _prepare_compiler))
+    _add(Members(model, optimizer), lambda members: ParallelizedEngine(members, optimizer, options))
 
 
 def wrap(wrapper: DistributedDataParallel, options: Options) -> WrappedEngine:
@@ -95,7 +95,7 @@ def _add(members: Members, make: Callable[[Members], AnyEngine]) -> AnyEngine:
     engine.patches.keep_backwards_out_of_graphs()
     _watch_registrations()
     _watch_exit(os.getpid())
-    _prepare_compiler()
+    _prepare_compiler(engine.patches)
     # Importing torch leaves Python a full collection due, which takes as long as a step. Each rank would come to it in
     # a different step, and hold up all the others.
     gc.collect()
@@ -180,17 +180,18 @@ def _given(find: Callable[[], object], function: Callable[..., Any]) -> Callable
     return lambda *args, **kwargs: function(find(), *args, **kwargs)
 
 
-def _prepare_compiler() -> None:
+def _prepare_compiler(shared: Patches) -> None:
     if not checks.support().guards:
         return
-    has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-    # A graph waits for all of its weights as it is entered, and yields all of their gradients at its end.
-    largest_bytes = max((engine.members.trainable_bytes for engine in _live_engines()), default=0)
-    graph_bytes = min(max(largest_bytes // _GRAPHS_IN_A_MODEL, _LEAST_GRAPH_BYTES), _MOST_GRAPH_BYTES)
-    shared = Patches.shared()
-    shared.prepare_compiler(_before_compiling, graph_bytes=graph_bytes if has_peers else None)
+    shared.prepare_compiler(_before_compiling, _choose_graph_bytes if torch.distributed.get_world_size() > 1 else None)
     if checks.support().compiled_guards:
         shared.let_compiler_accept_guards()
+
+
+def _choose_graph_bytes() -> int:
+    """A graph waits for all of its weights as it is entered, and yields all of their gradients at its end."""
+    largest_bytes = max((engine.members.trainable_bytes for engine in _live_engines()), default=0)
+    return min(max(largest_bytes // _GRAPHS_IN_A_MODEL, _LEAST_GRAPH_BYTES), _MOST_GRAPH_BYTES)
 
 
 @torch.compiler.disable  # Otherwise Dynamo would compile it, and deadlock in calling it for that.
@@ -227,7 +228,7 @@ def _watch_optimizers() -> None:
     def before_any_step(optimizer: Optimizer, *_arguments: Any) -> None:
         if engines := _wrapped_engines():
             engines[0].patches.replace_step(optimizer, _given(_wrapped_engines, wrapped.step))
-            _prepare_compiler()
+            engines[0].patches.keep_compiler_prepared()
 
     register_optimizer_step_pre_hook(before_any_step)
 
