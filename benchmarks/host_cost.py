@@ -4,8 +4,13 @@ It needs no GPU. `tests/support/light_host.py` says what stands in for one.
 """
 
 import argparse
+import multiprocessing
+import os
 import time
-from statistics import mean, median
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from statistics import median
 
 from tests.support.light_host import ENGINES, MODELS, join_fake_job, make_step
 
@@ -13,24 +18,38 @@ from tests.support.light_host import ENGINES, MODELS, join_fake_job, make_step
 STEPS_IN_A_ROUND = 16
 
 
-def time_round(step):
-    seconds = []
+@cache
+def prepare_step(model, engine, clips):
+    return make_step(join_fake_job(), model, engine, clips=clips)
+
+
+def time_round(*settings):
+    step = prepare_step(*settings)
+    start = time.perf_counter()
     for _ in range(STEPS_IN_A_ROUND):
-        start = time.perf_counter()
         step()
-        seconds.append(time.perf_counter() - start)
-    return 1000 * mean(seconds)
+    return 1000 * (time.perf_counter() - start) / STEPS_IN_A_ROUND
+
+
+def time_rounds(model, count, clips):
+    """Each engine has a process to itself, so that only paceline pays for its patches to torch."""
+    fork = multiprocessing.get_context("fork")
+    with ExitStack() as stack:
+        pools = {engine: stack.enter_context(ProcessPoolExecutor(1, fork)) for engine in ENGINES}
+        return [
+            {engine: pool.submit(time_round, model, engine, clips).result() for engine, pool in pools.items()}
+            for _ in range(1 + count)
+        ][1:]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="the engines take turns, and the median counts")
+    parser.add_argument("--rounds", type=int, default=50, help="the engines take turns, and the median counts")
     parser.add_argument("--clip", action="store_true", help="call clip_grad_norm_ in every step")
     arguments = parser.parse_args()
-    cuda = join_fake_job()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # One core may be slower than another.
     for model in MODELS:
-        steps = {engine: make_step(cuda, model, engine, clips=arguments.clip) for engine in ENGINES}
-        rounds = [{engine: time_round(step) for engine, step in steps.items()} for _ in range(1 + arguments.rounds)][1:]
+        rounds = time_rounds(model, arguments.rounds, arguments.clip)
         added = {engine: median(times[engine] - times["alone"] for times in rounds) for engine in ENGINES[1:]}
         print(f"{model}: a lone worker's step takes {median(times['alone'] for times in rounds):.1f} ms")
         for engine, milliseconds in added.items():
