@@ -328,6 +328,11 @@ def names_ignored_by_ddp(module: nn.Module) -> Iterable[str]:
     return list(vars(module).get("_ddp_params_and_buffers_to_ignore", ()))
 
 
+def parameters_given_to(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    """Those that its module had when it was made, less the ignored ones."""
+    return wrapper._module_parameters
+
+
 def is_ignored_by_ddp(parameter: Tensor) -> bool:
     return bool(vars(parameter).get("_ddp_ignored"))
 

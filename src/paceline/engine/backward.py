@@ -91,8 +91,10 @@ class GradientSync:
 
     def before_optimizer_step(self) -> None:
         """The optimizer is about to use the last backward's gradients."""
-        self.hooks.check_parameters_unchanged()
-        if self.step.sent_gradients is None or self._awaiting_vote is None:
+        follows_backward = self.step.sent_gradients is not None and self._awaiting_vote is not None
+        all_hooks_ran = follows_backward and len(self.step.arrivals) == len(self._reducer.active)
+        self.hooks.check_parameters_unchanged(all_hooks_ran=all_hooks_ran)
+        if not follows_backward:
             self.hooks.check_still_attached()
         if self._trainable:  # Before the first backward, torch.distributed.checkpoint steps only to make the state.
             self._optimizer_steps += 1

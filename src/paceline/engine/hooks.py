@@ -21,7 +21,7 @@ from paceline.runtime.process import main_frame
 
 _NODES_NEAR_LOSS = 64
 
-_kind_of = attrgetter("dtype", "device", "shape")
+_kind_of, _size_of = attrgetter("dtype", "device", "shape"), attrgetter("nbytes")
 
 
 class GradientHooks:
@@ -40,7 +40,7 @@ class GradientHooks:
     ) -> None:
         self._parameters, self._names = parameters, names
         with guard.bypassed():
-            self._kinds = list(map(_kind_of, parameters))
+            self._kinds, self._sizes = list(map(_kind_of, parameters)), list(map(_size_of, parameters))
         self._arrived: list[int] = []
         self._accumulators = {
             index: _torch.accumulator_of(parameter)
@@ -86,10 +86,14 @@ class GradientHooks:
         self._arrived.clear()
         return arrivals
 
-    def check_parameters_unchanged(self) -> None:
-        """Autograd drops a parameter's hooks when it is converted, and its gradient would stay local."""
+    def check_parameters_unchanged(self, *, all_hooks_ran: bool) -> None:
+        """Autograd drops a parameter's hooks when it is converted, and its gradient would stay local.
+
+        If they have just run, only a change of size can have gone unnoticed, which is quicker to look for.
+        """
+        read, expected = (_size_of, self._sizes) if all_hooks_ran else (_kind_of, self._kinds)
         with guard.bypassed():
-            if list(map(_kind_of, self._parameters)) == self._kinds:
+            if list(map(read, self._parameters)) == expected:
                 return
             for name, kind, parameter in zip(self._names, self._kinds, self._parameters, strict=True):
                 if parameter.requires_grad and (now := _kind_of(parameter)) != kind:

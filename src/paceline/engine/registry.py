@@ -257,8 +257,11 @@ def _on_ddp_forward(wrapper: DistributedDataParallel) -> None:
     """DDP copies its averages into the gradients, so it and an engine cannot both work on one backward."""
     if not torch.is_grad_enabled():
         return
-    inside_ids = {id(parameter) for parameter in wrapper.parameters()}
+    given_ids = set(map(id, _torch.parameters_given_to(wrapper)))
     for engine in _live_engines():
+        if given_ids.isdisjoint(map(id, engine.members.parameters)):  # Another model's DDP must not be slowed down.
+            continue
+        inside_ids = set(map(id, wrapper.parameters()))
         named = zip(engine.members.names, engine.members.parameters, strict=True)
         inside = {name: id(parameter) in inside_ids for name, parameter in named if parameter.requires_grad}
         if any(inside.values()):
