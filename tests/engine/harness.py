@@ -21,7 +21,7 @@ from paceline._torch import checks
 from paceline.comm import communicator
 from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
-from paceline.engine import oracle, overlap, partial_step
+from paceline.engine import busy_cores, oracle, overlap, partial_step
 from paceline.exchange import topology
 from paceline.plan import order
 from tests.support.ranks import on_ranks
@@ -140,7 +140,7 @@ def hold_slices_back(patches, seconds=0.25):
     patches.enter_context(mock.patch.object(Channel, "submit", submit_behind_gate))
     patches.enter_context(mock.patch.object(topology, "choose_slice_bytes", lambda *_, **__: TINY_SLICE_BYTES))
     patches.enter_context(mock.patch.dict(overlap._DEFERRAL_SECONDS, cpu=0, cuda=0))
-    patches.enter_context(mock.patch.object(overlap, "_MOST_IDLE_SHARE", -math.inf))
+    patches.enter_context(mock.patch.object(busy_cores, "_MOST_IDLE_SHARE", -math.inf))
 
 
 def plan_for_a_slow_link(slice_bytes=None):

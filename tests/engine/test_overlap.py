@@ -12,7 +12,7 @@ from torch import nn
 
 import paceline
 from paceline import telemetry
-from paceline.engine import guard, overlap
+from paceline.engine import busy_cores, guard
 from paceline.engine.overlap import Overlap, OverlapPolicy
 from paceline.engine.registry import engine_of
 from tests.engine.harness import assert_same, check, give_each_rank_a_host, make_sgd, train
@@ -55,7 +55,7 @@ class Clocks:
     def __init__(self):
         self.seconds = self.cpu_seconds = 0.0
         clocks = SimpleNamespace(perf_counter=lambda: self.seconds, process_time=lambda: self.cpu_seconds)
-        mock.patch.object(overlap, "time", clocks).start()
+        mock.patch.object(busy_cores, "time", clocks).start()
 
     def pass_a_step(self, busy_share):
         self.seconds += 1
@@ -66,7 +66,7 @@ def choose_overlaps(busy_share, steps=6, width=1024, prepare=None, options=None)
     """`busy_share` is given the rank, the step and the last choice."""
     if prepare:
         prepare()
-    mock.patch.object(overlap, "_STEPS_BETWEEN_TRIES", 10).start()
+    mock.patch.object(busy_cores, "_STEPS_BETWEEN_TRIES", 10).start()
     clocks, rank, chosen = Clocks(), paceline.init().rank, [FULL]
     model = nn.Linear(width, width)
     model, optimizer = paceline.parallelize(model, make_sgd(model), **options or {})

@@ -75,9 +75,12 @@ def find_used_by_more_than(tensors: int, storages: Iterable[torch.UntypedStorage
     return [position for position, count in enumerate(users) if count > tensors + 1]
 
 
-def have_own_storages(tensors: Iterable[Tensor]) -> bool:
-    """A quick test, which also fails for a storage that Python has ever been given."""
-    return max(map(_storage_use_count, map(_storage_address, tensors)), default=1) == 1
+def find_sharing_storage(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of those whose storage another tensor uses too. Quick where Python has never seen the storages."""
+    users = list(map(_storage_use_count, map(_storage_address, tensors)))
+    if max(users, default=1) == 1:
+        return []
+    return [n for n, count in enumerate(users) if count > 1 and count_tensors_using(tensors[n].untyped_storage()) > 1]
 
 
 def most_cpp_references(tensors: Iterable[Tensor]) -> int:

@@ -104,9 +104,11 @@ def _check_guards() -> bool:
     alone = _torch.count_tensors_using(other.untyped_storage()), _torch.count_cpp_references(other)
     _holders = other.detach(), _torch.accumulator_of(other)
     held = _torch.count_tensors_using(other.untyped_storage()), _torch.count_cpp_references(other)
+    sharing = _torch.find_sharing_storage([_new_weight(), other])
     _torch.mark_compiled(other)
     sees_compiler = _torch.is_compiled(other) and isinstance(torch._dynamo.callback_handler.start_callbacks, list)
-    return len(uses) == len(reads) and is_silent and (alone, held) == ((1, 0), (2, 1)) and sees_compiler
+    counts_aliases = (alone, held, sharing) == ((1, 0), (2, 1), [1])
+    return len(uses) == len(reads) and is_silent and counts_aliases and sees_compiler
 
 
 def _check_partial_steps() -> bool:

@@ -89,6 +89,11 @@ class Communicator:
         if not self.on_gpu:
             schedule_gloo_as_batch()
 
+    @property
+    def has_no_link(self) -> bool:
+        """Whether the exchange is only work for the cores that also train: those of one host, without GPUs."""
+        return len(self.hosts) == 1 and not self.servers and not self.on_gpu
+
     def open_channel(self, kind: str, ranks: Sequence[int] | None = None) -> Channel:
         """For tensors on the model's device."""
         partition = self.everyone if ranks is None else (tuple(ranks),)

@@ -28,10 +28,8 @@ def find_shared(tensors: Mapping[int, Tensor]) -> set[int]:
 
 def find_not_alone(tensors: Mapping[int, Tensor]) -> list[int]:
     """The keys of those tensors whose memory any other tensor uses too."""
-    if _torch.have_own_storages(tensors.values()):
-        return []
-    positions = _torch.find_used_by_more_than(1, map(Tensor.untyped_storage, tensors.values()))
-    return list(map(list(tensors).__getitem__, positions))
+    positions = _torch.find_sharing_storage(list(tensors.values()))
+    return list(map(list(tensors).__getitem__, positions)) if positions else []
 
 
 def have_only_aliases(parameters: Sequence[Tensor], aliases: Sequence[Tensor]) -> bool:

@@ -198,7 +198,7 @@ class GradientSync:
             self._send_late(_UNEVEN_GRAPHS)
         self._teach_selector()
         self._last_metadata = None
-        self._overlap.learn(merged.idle_share)
+        self._overlap.cores.learn(merged.idle_share)
         self._reducer.plan_next_step(merged.timing, reduces_first=bool(self._norm_orders))
 
     def _teach_selector(self) -> None:
@@ -224,9 +224,9 @@ class GradientSync:
             reduction = self._reducer.begin(arrivals, loss_scale=step.loss_scale, norm_orders=orders)
         buckets = reduction.layout.buckets
         numbers = range(len(buckets)) if reduction.is_timed else reduction.layout.trigger_buckets
-        step.overlap = self._overlap.choose(reduction, updates_in_backward=step.early_check is not None)
+        step.overlap = self._overlap.choose(reduction, may_update_early=step.early_check is not None)
         self.hooks.set_triggers(set() if step.overlap is Overlap.NONE else {buckets[n].members[0] for n in numbers})
-        step.gradients = PendingGradients(reduction, self.parameters, may_wait=step.overlap is not Overlap.FULL)
+        step.gradients = PendingGradients(reduction, self.parameters, step.overlap.find_awaitable(reduction))
         return step.gradients
 
     # During a backward
@@ -362,7 +362,7 @@ class GradientSync:
             buffer_writes=self.buffers.take_writes(),
             arrivals=arrivals,
             timing=self._reducer.latest_timing(),
-            idle_share=self._overlap.measure_step(),
+            idle_share=self._overlap.cores.measure_step(),
             for_exchanges=self._selector.metadata(backward_seconds),
         )
         self._last_metadata, self._selector_has_learned = metadata, False

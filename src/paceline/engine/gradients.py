@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
+from itertools import chain
 from operator import attrgetter, is_
 
 import torch
@@ -25,10 +26,11 @@ _get_grad = attrgetter("grad")
 class PendingGradients:
     """One backward's gradients, from when they enter their buckets until their averages have been waited for.
 
-    If backward `may_wait` for the averages, as DDP's does, the gradients stay local until then, and need no guards.
+    Backward may wait for the `awaitable` buckets, as DDP's does. Their gradients then stay local until it ends, and
+    need no guards.
     """
 
-    def __init__(self, reduction: Reduction, parameters: Sequence[Tensor], *, may_wait: bool) -> None:
+    def __init__(self, reduction: Reduction, parameters: Sequence[Tensor], awaitable: Set[int]) -> None:
         self.reduction, self.layout = reduction, reduction.layout
         self.guarded: dict[int, Tensor] = {}
         """By parameter, each `.grad` whose memory is now a view of its bucket."""
@@ -40,14 +42,15 @@ class PendingGradients:
         self._can_guard = checks.support().guards
         self._aliased: set[int] = set()
         self._cleared_of_aliases: set[int] = set()
-        self._waits = False
+        self._awaited: Set[int] = frozenset()
         if self._can_guard:
             self._leave_kept_gradients_alone()
             if kept := [gradient for gradient in map(_get_grad, parameters) if gradient is not None]:
                 ours = [view.values for bucket in self.layout.buckets for view in bucket.views.values()]
                 self._aliased = aliases.find_unguardable(kept, own_aliases=ours)
             # Only a guard shows that a measured norm still holds, or protects a gradient that is in its bucket already.
-            self._waits = may_wait and reduction.norms is None and not kept and not self.layout.whole_buckets
+            if reduction.norms is None and not kept and not self.layout.whole_buckets:
+                self._awaited = awaitable
 
     def is_loaded(self, index: int) -> bool:
         return self.layout.bucket_of[index] in self.reduction.loaded
@@ -86,15 +89,13 @@ class PendingGradients:
     def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
         self.is_complete = True
-        in_buckets = self.guarded
-        if self._waits:
-            in_buckets = self._wait_and_move()
-        elif self._unguard_aliased() or self._aliased:
+        moved, copied = self._wait_and_move(), {}
+        if self._unguard_aliased() or self._aliased:
             warnings.warn_if_repeated(
                 "something holds an alias of the gradient of a parameter (.grad.data, a view or a flat buffer), so "
                 "backward waits for its average. Drop the alias, or use zero_grad(set_to_none=True)."
             )
-        for index in sorted(self.layout.bucket_of.keys() - in_buckets.keys()):
+        for index in sorted(self.layout.bucket_of.keys() - moved.keys() - self.guarded.keys()):
             number = self.layout.bucket_of[index]
             parameter, average = self._parameters[index], self.reduction.average_of(index)
             if parameter.grad is None:
@@ -106,11 +107,11 @@ class PendingGradients:
                     self._guard(number, {index: parameter.grad})
                     continue
                 parameter.grad = torch.empty_like(average)
-            self.reduction.wait_for(number)
+            self.reduction.wait_for([number])
             parameter.grad.data.copy_(average)
-        plain = {index: self._parameters[index].grad for index in self.layout.bucket_of.keys() - in_buckets.keys()}
-        norms = self._norms = GradientNorms(self.reduction.norms, in_buckets | plain, asked_norms)
-        norms.before_read(plain.values())
+            copied[index] = parameter.grad
+        norms = self._norms = GradientNorms(self.reduction.norms, moved | self.guarded | copied, asked_norms)
+        norms.before_read(copied.values())
         return norms
 
     def is_pending(self, index: int) -> bool:
@@ -132,9 +133,9 @@ class PendingGradients:
 
     def settle_buckets(self, numbers: Set[int]) -> None:
         """Like `settle`, for some buckets, and only once nothing follows the norms."""
-        wait_for_all(work for number in numbers for work in self.reduction.works[number])
-        indices = (index for number in numbers for index in self.layout.buckets[number].members)
-        guard.lift([self.guarded[index] for index in indices if index in self.guarded])
+        self.reduction.wait_for(numbers := numbers - self._awaited)
+        members = [self.layout.buckets[number].members for number in numbers]
+        guard.lift([self.guarded[index] for index in chain.from_iterable(members) if index in self.guarded])
 
     def settle(self) -> None:
         """Wait for every slice, and take the guards off. Updates that read the gradients must be over."""
@@ -158,7 +159,7 @@ class PendingGradients:
         views, parameters = self.layout.buckets[number].views, self._parameters
         gradients = {index: parameters[index].grad for index in views}
         self.reduction.load(number, gradients)
-        if self._waits or not self._can_guard:
+        if number in self._awaited or not self._can_guard:
             return
         moving = {i: g for i, g in gradients.items() if g is not None and id(g) not in self._aliased}
         kept = aliases.find_not_alone(moving)
@@ -172,23 +173,24 @@ class PendingGradients:
         self._guard(number, moving)
 
     def _wait_and_move(self) -> dict[int, Tensor]:
-        """Makes each gradient that has no alias a view of its bucket, and returns those."""
-        self.reduction.wait_for_all()
-        parameters = self._parameters
-        moving = {i: gradient for i in self.layout.bucket_of if (gradient := parameters[i].grad) is not None}
+        """Makes each awaited gradient that has no alias a view of its bucket, and returns those."""
+        self.reduction.wait_for(self._awaited)
+        parameters, views = self._parameters, {}
+        for number in self._awaited:
+            views |= self.layout.buckets[number].views
+        moving = {index: gradient for index in views if (gradient := parameters[index].grad) is not None}
         for index in aliases.find_not_alone(moving):
             del moving[index]
-        for bucket in self.layout.buckets:
-            for index, view in bucket.views.items():
-                if index in moving:
-                    moving[index].data = view.values
+        for index, gradient in moving.items():
+            gradient.data = views[index].values
         return moving
 
     def _unguard_aliased(self) -> bool:
         """A hook may have kept an alias of a gradient, which must show the average as it does under DDP."""
         self._free_local()
         local, self._local = self._local, {}
-        in_buckets = filter(self.guarded.__contains__, find_aliased(self.layout.buckets, expected=1))
+        buckets = [bucket for number, bucket in enumerate(self.layout.buckets) if number not in self._awaited]
+        in_buckets = filter(self.guarded.__contains__, find_aliased(buckets, expected=1))
         aliased = {*local, *(index for index in in_buckets if index not in self._cleared_of_aliases)}
         for index in aliased:
             gradient = guard.touch(self.guarded.pop(index))

@@ -120,6 +120,7 @@ class BucketSlice(NamedTuple):
 
 def find_aliased(buckets: Sequence[Bucket], expected: int) -> list[int]:
     """The members whose view of their bucket has more than that many aliases."""
-    members = list(chain.from_iterable(bucket.members for bucket in buckets))
-    storages = chain.from_iterable(bucket.storages for bucket in buckets)
-    return [members[position] for position in _torch.find_used_by_more_than(1 + expected, storages)]
+    storages = chain.from_iterable([bucket.storages for bucket in buckets])
+    positions = _torch.find_used_by_more_than(1 + expected, storages)
+    members = [index for bucket in buckets for index in bucket.members] if positions else []
+    return [members[position] for position in positions]

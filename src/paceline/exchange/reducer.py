@@ -109,8 +109,8 @@ class Reduction:
     def is_exact(self, index: int) -> bool:
         return self.layout.exchanges[self.layout.bucket_of[index]].is_exact(index)
 
-    def wait_for(self, number: int) -> None:
-        wait_for_all(self.works[number])
+    def wait_for(self, numbers: Iterable[int]) -> None:
+        wait_for_all({work for number in numbers for work in self.works[number]})
 
     def wait_for_all(self) -> None:
         wait_for_all(self._started)

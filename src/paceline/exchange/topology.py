@@ -78,6 +78,6 @@ def _choose_channel_counts(comm: Communicator) -> tuple[int, ...]:
         return CHANNELS_WITH_LATENCY
     if comm.servers:
         return (4,)
-    if len(comm.hosts) == 1 and not comm.on_gpu:  # A lone channel leaves its core idle whenever it waits for a peer.
+    if comm.has_no_link:  # A lone channel leaves its core idle whenever it waits for a peer.
         return (2, 4) if comm.world_size <= FEW_RANKS else (2,)
     return (2, 1, 4) if comm.world_size <= FEW_RANKS else (2, 1)
