@@ -17,6 +17,7 @@ from paceline.comm.groups import Group, MessageGroup, NcclGroup
 from paceline.exchange.base import Exchange, Reduced
 from paceline.exchange.buckets import Bucket, BucketSlice
 from paceline.exchange.compression import GradientSlice
+from paceline.exchange.nccl import EvenShares
 from paceline.plan.buckets import divide
 
 
@@ -110,7 +111,7 @@ class AllReduce(HierarchicalExchange):
         if isinstance(leaders, MessageGroup):
             return _reduce_by_messages(part, leaders)
         if isinstance(leaders, NcclGroup):
-            return _reduce_by_collectives(part.values, leaders)
+            return EvenShares(part.values, leaders.rank, leaders.size).reduce(leaders)
         leaders.all_reduce(part.values)  # Gloo has neither messages nor a true reduce-scatter for a GPU.
         return Reduced.everywhere(len(part.values), leaders)
 
@@ -156,19 +157,6 @@ def _reduce_by_messages(part: GradientSlice, group: MessageGroup) -> Reduced:
     for version in messages.reduce():
         shares[group.rank].add_(version)
     return Reduced(lambda: [spans[group.rank]], lambda _: messages.gather())
-
-
-def _reduce_by_collectives(values: Tensor, group: NcclGroup) -> Reduced:
-    """NCCL needs equal shares. The few values that are left over go whole, and count as the first rank's."""
-    rank, count = group.rank, values.numel()
-    length, left_over = divmod(count, group.size)
-    even, own = values[:-left_over] if left_over else values, values[rank * length : (rank + 1) * length]
-    if length:
-        group.reduce_scatter(own, even)
-    if left_over:
-        group.all_reduce(values[-left_over:])
-    spans = [range(rank * length, (rank + 1) * length), range(count if rank else count - left_over, count)]
-    return Reduced(lambda: spans, lambda later: later.all_gather_into(even, own) if length else None)
 
 
 def _find_unused_rows(part: GradientSlice, leaders: Group) -> Callable[[], None]:

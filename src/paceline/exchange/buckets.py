@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import chain, pairwise, repeat
 from operator import is_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +50,8 @@ class Bucket:
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
         self._parts: dict[tuple[int | None, int | None], Tensor] = {}
         self._member_parts: dict[tuple[int, int], Mapping[Place, Tensor]] = {}
+        self.prepared: dict[str, Any] = {}
+        """For an exchange's own views of each slice, by its key. They are dropped with the memory."""
         edges = pairwise([*spec.offsets_bytes.values(), spec.size_bytes])
         self.spans = {i: self.span(start, stop - start) for i, (start, stop) in zip(self.members, edges, strict=True)}
         self._extents = {i: self.span(offset, self._likes[i].nbytes) for i, offset in spec.offsets_bytes.items()}

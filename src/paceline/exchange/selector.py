@@ -19,6 +19,7 @@ from paceline.exchange.coded import CodedAllReduce
 from paceline.exchange.compression import Compression, GradientSlice, find_embeddings, shape_of
 from paceline.exchange.factors import Factors
 from paceline.exchange.lowrank import LowRank
+from paceline.exchange.nccl import NcclAllReduce
 from paceline.exchange.servers import Servers
 from paceline.exchange.tied import TiedEmbeddings
 from paceline.exchange.topology import Topology
@@ -35,6 +36,7 @@ EXCHANGES: tuple[type[Exchange[Any]], ...] = (
     LowRank,
     Servers,
     CodedAllReduce,
+    NcclAllReduce,
     AllReduce,
 )
 """Each takes the tensors that it wants, in this order. The last takes all that are left."""
