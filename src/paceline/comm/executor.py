@@ -67,7 +67,8 @@ class Work:
 
     def is_done(self) -> bool:
         """Whether the task has succeeded, on the device too. Never waits."""
-        return self.future.done() and self.future.exception() is None and self.ended.has_passed()
+        has_run = self.future is _SUCCEEDED or (self.future.done() and self.future.exception() is None)
+        return has_run and self.ended.has_passed()
 
     def is_pending(self) -> bool:
         """Whether the host would have to wait for the task. Any thread may ask."""
@@ -88,18 +89,22 @@ class Work:
         """Whatever the caller does next sees the task's result. On a GPU the streams wait, and the host need not."""
         if self._number <= self._awaited.number:
             return
-        if self.future is not _SUCCEEDED and not self.future.done():
-            with telemetry.waiting():
-                self.join()
-        if (error := self.future.exception()) is not None:
-            _raised_errors.add(error)
-            raise error
+        if self.future is not _SUCCEEDED:
+            self._wait_for_host()
         if (home := self.submitted.stream) is not None:
             # Only the first use of a tensor waits, so every stream that may read the result later must wait now.
             others = (stream for stream in patches.cuda_streams - _own_streams if stream.device == home.device)
             for stream in {home, streams.cuda_for(home.device).current_stream(home.device), *others}:
                 self.ended.precede(stream)
         self._awaited.number = max(self._awaited.number, self._number)
+
+    def _wait_for_host(self) -> None:
+        if not self.future.done():
+            with telemetry.waiting():
+                self.join()
+        if (error := self.future.exception()) is not None:
+            _raised_errors.add(error)
+            raise error
 
 
 def wait_for_all(works: Iterable[Work]) -> None:
@@ -203,6 +208,7 @@ class SerialExecutor:
         if self._run(*entry):
             with suppress(futures.InvalidStateError):
                 entry[0].future.set_result(None)
+                entry[0].future = _SUCCEEDED  # Each question to a future takes its lock.
             self._unfinished.discard(entry[0])
 
     def _run(self, work: Work, task: Task, kind: str, name: str, after: Sequence[Work]) -> bool:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter, is_
 
 import torch
@@ -95,7 +95,8 @@ class PendingGradients:
                 "something holds an alias of the gradient of a parameter (.grad.data, a view or a flat buffer), so "
                 "backward waits for its average. Drop the alias, or use zero_grad(set_to_none=True)."
             )
-        for index in sorted(self.layout.bucket_of.keys() - moved.keys() - self.guarded.keys()):
+        in_buckets = moved | self.guarded
+        for index in sorted(filterfalse(in_buckets.__contains__, self.layout.bucket_of)):
             number = self.layout.bucket_of[index]
             parameter, average = self._parameters[index], self.reduction.average_of(index)
             if parameter.grad is None:
@@ -110,7 +111,7 @@ class PendingGradients:
             self.reduction.wait_for([number])
             parameter.grad.data.copy_(average)
             copied[index] = parameter.grad
-        norms = self._norms = GradientNorms(self.reduction.norms, moved | self.guarded | copied, asked_norms)
+        norms = self._norms = GradientNorms(self.reduction.norms, in_buckets | copied, asked_norms)
         norms.before_read(copied.values())
         return norms
 
