@@ -13,7 +13,7 @@ from torch import nn
 import paceline
 from paceline.comm import communicator, streams
 from paceline.engine import guard, overlap
-from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link
+from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link, plan_for_a_slow_link
 from tests.engine.test_averaging import keep_an_average
 from tests.engine.test_clipping import clip, scale_the_loss
 from tests.engine.test_equivalence import train_convolutions
@@ -104,29 +104,37 @@ def test_nccls_equal_shares_leave_out_no_value():
     check(clip, "twice", world_size=3, prepare=start_collectives_as_on_nccl, held=False, overlaps=None, note=...)
 
 
-def see_whether_gradients_are_guarded(memory_bytes):
+def see_which_gradients_are_guarded(memory_bytes, plan):
+    """For each step, that of the first layer and that of the last. From the fourth on, the loop clips."""
     start_collectives_as_on_nccl()
     FakeCuda.total_memory = memory_bytes
-    plan_for_a_fast_link()
+    plan()
     model = nn.Sequential(*make_layers(4))
+    weights = model[0].weight, model[-1].weight
     model, optimizer = paceline.parallelize(model, make_sgd(model))
     guarded = []
     for step in range(6):
         optimizer.zero_grad()
         model(torch.ones_like(model[0].weight)).sum().backward()
-        guarded.append(any(guard.is_guarded(parameter.grad) for parameter in model.parameters()))
+        guarded.append(tuple(guard.is_guarded(weight.grad) for weight in weights))
         if step >= 3:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return guarded
 
 
-def test_on_nccl_and_a_fast_link_only_gradients_whose_norms_are_measured_are_guarded():
-    assert on_ranks(2, see_whether_gradients_are_guarded, 2**30) == [[True, False, False, False, True, True]] * 2
+BOTH = (True, True)
 
 
-def test_a_model_that_takes_much_of_its_gpu_never_has_its_gradients_twice():
-    assert on_ranks(2, see_whether_gradients_are_guarded, 4 * WIDTH * WIDTH * 20) == [[True] * 6] * 2
+@pytest.mark.parametrize(("plan", "late"), [(plan_for_a_fast_link, False), (plan_for_a_slow_link, True)])
+def test_on_nccl_a_gradient_is_guarded_only_if_it_is_late_or_its_norm_is_measured(plan, late):
+    expected = [BOTH, *[(late, False)] * 3, BOTH, BOTH]
+    assert on_ranks(2, see_which_gradients_are_guarded, 2**30, plan) == [expected] * 2
+
+
+@pytest.mark.parametrize("plan", [plan_for_a_fast_link, plan_for_a_slow_link])
+def test_a_model_that_takes_much_of_its_gpu_never_has_its_gradients_twice(plan):
+    assert on_ranks(2, see_which_gradients_are_guarded, 4 * WIDTH * WIDTH * 20, plan) == [[BOTH] * 6] * 2
 
 
 def share_the_card_on_a_fast_link():

@@ -195,6 +195,32 @@ def test_a_conversion_between_backward_and_step_is_refused(convert):
     assert all(failure.message.startswith("2.weight changed") for failure in failures(2, convert_before_step, convert))
 
 
+def convert_to_an_equal_size(run):
+    model, optimizer, net = run.start(make_mlp().bfloat16())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        run.backward(net, batch=run.batch().to(model[0].weight.dtype))
+        if step == 3:
+            model.half()
+        optimizer.step()
+
+
+def grow_a_weight(run):
+    """Autograd goes on calling its hook, with a gradient that it has summed to the old shape."""
+    model, optimizer, _ = run.start(nn.PReLU())
+    for step in range(STEPS):
+        if step == 3:
+            model.weight.data = model.weight.data.repeat(WIDTH)
+        optimizer.zero_grad()
+        (model.weight * run.batch()).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("loop", [convert_to_an_equal_size, grow_a_weight])
+def test_a_change_is_refused_even_if_the_hooks_have_just_run(loop):
+    assert all("weight changed from" in failure.message for failure in failures(2, loop))
+
+
 class Hides(nn.Linear):
     """Hands its weight to TorchScript, as a custom kernel would to C++."""
 

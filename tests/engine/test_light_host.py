@@ -23,10 +23,10 @@ from tests.support.ranks import on_ranks
 # The most that each may be. "Operations" are torch's, beyond those of a lone worker.
 COUNTED = ("operations", "collectives", "events", "timed events", "stream waits", "host waits", "calls")
 BUDGETS = {
-    ("ResNet-50", "deferred"): (52, 29, 44, 1, 38, 0, 1900),
-    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 1000),
-    ("GPT-2 medium", "deferred"): (49, 36, 48, 1, 38, 0, 2200),
-    ("GPT-2 medium", "fast link"): (41, 36, 12, 1, 8, 0, 1250),
+    ("ResNet-50", "deferred"): (52, 29, 38, 1, 34, 0, 1600),
+    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 900),
+    ("GPT-2 medium", "deferred"): (49, 36, 46, 1, 34, 0, 2000),
+    ("GPT-2 medium", "fast link"): (41, 36, 12, 1, 8, 0, 1100),
 }
 
 
@@ -81,6 +81,29 @@ def test_a_step_stays_within_its_budget():
         if count > budget
     }
     assert over == {}
+
+
+def count_calls_that_paceline_adds_to_ddp():
+    def count_calls(step):
+        events = []
+        for _ in range(2):  # The first fills caches.
+            events.clear()
+            sys.setprofile(lambda _frame, event, _argument: events.append(event))
+            step()
+            sys.setprofile(None)
+        return events.count("call")
+
+    cuda = light_host.join_fake_job()
+    under_ddp = light_host.make_step(cuda, "ResNet-50", "ddp")
+    under_ddp()
+    before = count_calls(under_ddp)
+    _another_model = light_host.make_step(cuda, "ResNet-50", "fast link")
+    return count_calls(under_ddp) - before
+
+
+def test_torchs_ddp_does_no_work_for_each_parameter_because_another_model_is_parallelized():
+    (added,) = on_ranks(1, count_calls_that_paceline_adds_to_ddp)
+    assert 0 < added < 30
 
 
 def count_sockets_and_threads(ranks_per_host):

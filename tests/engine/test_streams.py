@@ -119,8 +119,8 @@ ON_NCCL = {
 }
 ON_GLOO = {name: ON_NCCL[name] for name in ("convolutions", "stock clipping", "ema", "tied", "factors", "codec")}
 BY_HOST = {name: ON_NCCL[name] for name in ("convolutions", "codec", "low rank")}
-ON_A_FAST_LINK = {
-    **{name: ON_NCCL[name] for name in (*ON_ANY_GPU, "second stream", "kept gradients", "tied", "factors", "wrapper")},
+# A backward that waits for some buckets leaves their gradients unguarded.
+USING_GRADIENTS = {
     **{how: ((test_gradients.handle_gradient, how, True), {}) for how in ("read", "edit data", "replace", "drop")},
     "kept gradient itself": ((keep_gradients, "itself"), {}),
     "own buffer": ((read_gradients_through_aliases, True), {}),
@@ -129,6 +129,15 @@ ON_A_FAST_LINK = {
     "penalty": ((test_gradients.penalise_the_gradient,), {}),
     "codec": ((train_plainly,), LOSSY),
 }
+ON_A_FAST_LINK = USING_GRADIENTS | {
+    name: ON_NCCL[name] for name in (*ON_ANY_GPU, "second stream", "kept gradients", "tied", "factors", "wrapper")
+}
+ON_A_FULL_GPU = {name: ON_NCCL[name] for name in ("convolutions", "many steps", "second stream", "tied")}
+
+
+def leave_no_spare_memory():
+    give_each_rank_a_host()
+    Tracer.total_memory = 0
 
 
 def trace_loops(loops, nccl, prepare, plan=plan_for_a_slow_link):
@@ -161,6 +170,8 @@ def traces(tmp_path_factory):
     jobs = {
         "NCCL": on_ranks(2, trace_loops, ON_NCCL | checkpoints, True, give_each_rank_a_host, seconds=300),
         "fast link": on_ranks(2, trace_loops, ON_A_FAST_LINK, True, give_each_rank_a_host, plan_for_a_fast_link),
+        "slow link": on_ranks(2, trace_loops, USING_GRADIENTS, True, give_each_rank_a_host),
+        "full GPU": on_ranks(2, trace_loops, ON_A_FULL_GPU, True, leave_no_spare_memory),
         "NCCL by host": on_ranks(4, trace_loops, BY_HOST, True, pair_the_ranks),
         "Gloo": on_ranks(2, trace_loops, ON_GLOO, False, give_each_rank_a_host),
         "servers": on_workers(4, 2, trace_loops, with_servers, True, pair_the_ranks),
@@ -178,7 +189,7 @@ def test_every_access_is_in_order(traces):
 
 
 def test_the_loops_defer_their_updates(traces):
-    undeferred = {name for (job, name, _), (_, share) in traces.items() if not share and job != "fast link"}
+    undeferred = {name for (job, name, _), (_, share) in traces.items() if not share and not job.endswith("link")}
     assert undeferred <= {"whole step", "aliased gradients", "own collective", "store"}
 
 

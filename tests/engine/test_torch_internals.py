@@ -102,6 +102,26 @@ def test_patches_end_with_the_last_parallelized_model():
     assert on_ranks(2, count_patches_as_models_are_dropped) == [[11, 11, 0]] * 2
 
 
+@pytest.mark.parametrize(
+    "convert", [torch.nn.Sequential, torch.jit.script, partial(torch.jit.trace, example_inputs=torch.ones(2, 3))]
+)
+def test_a_module_is_read_as_it_is_now(convert):
+    model = convert(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).eval())
+    registered, (*_, linear, norm) = _torch.Registered(model.modules()), model.modules()
+    linear.weight, norm.running_mean = torch.nn.Parameter(torch.ones(3, 3)), torch.ones(3)
+    found = registered.parameters_and_modules(), registered.buffers()
+    expected = [*model.parameters(), linear, norm], model.buffers()
+    for listed, wanted in zip(found, expected, strict=True):
+        assert set(map(id, listed)) >= set(map(id, wanted))
+
+
+def test_only_another_tensor_counts_as_sharing_a_storage():
+    alone, seen_by_python, viewed, seen_and_viewed = tensors = [torch.ones(2) for _ in range(4)]
+    _holders = seen_by_python.untyped_storage(), viewed[:1], seen_and_viewed.untyped_storage(), seen_and_viewed.data
+    assert _torch.find_sharing_storage(tensors) == [2, 3]
+    assert _torch.find_sharing_storage([alone]) == _torch.find_sharing_storage([]) == []
+
+
 def test_no_other_module_reaches_into_torch():
     package, found = Path(paceline.__file__).parent, set()
     for path in package.rglob("*.py"):

@@ -16,7 +16,7 @@ from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.norms import GradientNorms
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
-from paceline.exchange.buckets import find_aliased
+from paceline.exchange.buckets import BucketView, find_aliased
 from paceline.exchange.reducer import Reduction
 from paceline.runtime import process
 
@@ -176,7 +176,7 @@ class PendingGradients:
     def _wait_and_move(self) -> dict[int, Tensor]:
         """Makes each awaited gradient that has no alias a view of its bucket, and returns those."""
         self.reduction.wait_for(self._awaited)
-        parameters, views = self._parameters, {}
+        parameters, views = self._parameters, dict[int, BucketView]()
         for number in self._awaited:
             views |= self.layout.buckets[number].views
         moving = {index: gradient for index in views if (gradient := parameters[index].grad) is not None}

@@ -43,7 +43,7 @@ class NcclAllReduce(Exchange[EvenShares]):
         return remaining if self.context.comm.uses_nccl else frozenset()
 
     def prepare(self, piece: BucketSlice) -> EvenShares:
-        prepared = piece.bucket.prepared
+        prepared: dict[str, EvenShares] = piece.bucket.prepared
         if piece.key not in prepared:
             prepared[piece.key] = EvenShares(piece.values, self.context.comm.rank, self.context.comm.world_size)
         return prepared[piece.key]
