@@ -14,6 +14,7 @@ from paceline.codecs.codec import CODECS
 from paceline.exchange.all_reduce import ShareMessages
 from tests.engine.harness import STEPS, WIDTH, Run, check, give_each_rank_a_host, make_mlp, make_sgd, pair_the_ranks
 from tests.engine.test_gradients import train_plainly
+from tests.engine.test_models import ROUTES, Routed
 from tests.support.ranks import on_ranks
 
 
@@ -63,6 +64,20 @@ def test_a_norm_that_was_not_measured_waits(how):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_norm_has_the_gradients_type(dtype):
     check(clip, "norm", dtype)
+
+
+def clip_with_layers_left_out(run, route):
+    model, optimizer, net = run.start(Routed(), unused=True)
+    for step in range(3 * STEPS):
+        optimizer.zero_grad()
+        run.backward(net, ROUTES[route](step, run.rank))
+        run.see(clip_grad_norm_(model.parameters(), 0.001))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("route", ["unused on one rank", "different on every rank"])
+def test_a_gradient_that_only_other_ranks_computed_has_their_norm(route):
+    check(clip_with_layers_left_out, route, world_size=3)
 
 
 def clip_while_no_gather_can_run(options):

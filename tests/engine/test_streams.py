@@ -31,6 +31,7 @@ from tests.engine.test_embeddings import look_up, train_tied
 from tests.engine.test_equivalence import train_convolutions
 from tests.engine.test_gradients import keep_gradients, read_gradients_through_aliases, train_plainly
 from tests.engine.test_lowrank import LOW_RANK, train_clipped
+from tests.engine.test_models import follow_route
 from tests.engine.test_optimizers import use_lbfgs
 from tests.server.jobs import on_workers
 from tests.support.ranks import on_ranks
@@ -126,6 +127,7 @@ USING_GRADIENTS = {
     "own buffer": ((read_gradients_through_aliases, True), {}),
     "alias from a hook": ((test_gradients.keep_an_alias_in_a_hook, True), {}),
     "read by another hook": ((test_gradients.read_gradient_in_backward, False), {}),
+    "unused on one rank": ((follow_route, "unused on one rank", True), {}),
     "penalty": ((test_gradients.penalise_the_gradient,), {}),
     "codec": ((train_plainly,), LOSSY),
 }

@@ -111,7 +111,7 @@ class PendingGradients:
             self.reduction.wait_for([number])
             parameter.grad.data.copy_(average)
             copied[index] = parameter.grad
-        norms = self._norms = GradientNorms(self.reduction.norms, in_buckets | copied, asked_norms)
+        norms = self._norms = GradientNorms(self.reduction.norms, moved | self.guarded | copied, asked_norms)
         norms.before_read(copied.values())
         return norms
 
