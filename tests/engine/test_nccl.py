@@ -12,6 +12,7 @@ from torch import nn
 import paceline
 from paceline.comm import streams
 from paceline.comm.groups import NcclGroup
+from paceline.engine.overlap import Overlap
 from paceline.engine.registry import engine_of
 from paceline.exchange import selector
 from paceline.exchange.layout import Layout
@@ -24,6 +25,7 @@ from tests.engine.harness import (
     give_each_rank_a_host,
     make_sgd,
     pair_the_ranks,
+    plan_for_a_fast_link,
     plan_for_a_slow_link,
     train,
 )
@@ -194,6 +196,50 @@ def find_deferral_beside_a_late_rank():
 
 def test_a_rank_that_always_waits_for_another_defers_its_updates():
     assert on_ranks(2, find_deferral_beside_a_late_rank)[0]
+
+
+class Fused(nn.Module):
+    """Its layers' gradients are parts of one tensor, as those of a cuDNN LSTM are."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(WIDTH, WIDTH) / WIDTH for _ in range(9))
+
+    def forward(self, x):
+        for weight in torch.cat(list(self.weights)).chunk(len(self.weights)):
+            x = (x @ weight).tanh()
+        return x
+
+
+def train_fused(run):
+    _, optimizer, net = run.start(Fused())
+    for _ in range(2 * STEPS):
+        run.step(net, optimizer)
+
+
+def test_gradients_that_share_a_storage_are_no_aliases_of_each_other():
+    check(train_fused, prepare=on_a_slow_link, held=False, overlaps="some")
+
+
+def choose_overlaps_for_two_models(plan):
+    start_collectives_as_on_nccl()
+    plan()
+    models = [nn.Linear(WIDTH, WIDTH) for _ in range(2)]
+    optimizers, chosen = [paceline.parallelize(model, make_sgd(model))[1] for model in models], []
+    for _ in range(4):
+        for model in models:
+            model(torch.ones(WIDTH)).sum().backward()
+        chosen.append([engine_of(model).step.overlap for model in models])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return chosen[1:]  # The first step measures norms, so it never waits.
+
+
+@pytest.mark.parametrize("plan", [plan_for_a_slow_link, plan_for_a_fast_link])
+def test_no_stream_waits_in_backward_for_one_of_two_models(plan):
+    """The other rank might be waiting for the other model."""
+    assert on_ranks(2, choose_overlaps_for_two_models, plan) == [[[Overlap.FULL] * 2] * 3] * 2
 
 
 def count_host_waits():

@@ -5,8 +5,6 @@ from collections import deque
 from operator import sub
 from statistics import median
 
-from paceline import telemetry
-
 # Even equal ranks wait for each other for about half of this. It takes twice this to count as idle again.
 _MOST_IDLE_SHARE = 0.1
 _FEWEST_STEPS, _REMEMBERED_STEPS, _STEPS_BETWEEN_TRIES = 3, 7, 500
@@ -25,10 +23,8 @@ class BusyCores:
         """Call at one point of each step. Returns the usual share of a step in which this rank's cores are idle."""
         if self._own_count is not None:
             before, self._clocks = self._clocks, _read_clocks()
-            seconds, busy_seconds, backwards = map(sub, self._clocks, before)
+            seconds, busy_seconds = map(sub, self._clocks, before)
             self._idle_shares.append(1 - busy_seconds / (seconds * self._own_count))
-            if backwards > 1:  # Ranks that come to two models in different orders would wait for each other for ever.
-                self._idle_shares.clear()
         return median(self._idle_shares) if len(self._idle_shares) >= _FEWEST_STEPS else 1.0
 
     def learn(self, idle_share: float) -> None:
@@ -39,6 +35,5 @@ class BusyCores:
             self._steps_until_try = _STEPS_BETWEEN_TRIES
 
 
-def _read_clocks() -> tuple[float, float, float]:
-    """The time, the time that this process has computed for, and the averaged backwards of all its models."""
-    return time.perf_counter(), time.process_time(), telemetry.steps
+def _read_clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()

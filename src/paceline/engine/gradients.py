@@ -180,7 +180,8 @@ class PendingGradients:
         for number in self._awaited:
             views |= self.layout.buckets[number].views
         moving = {index: gradient for index in views if (gradient := parameters[index].grad) is not None}
-        for index in aliases.find_not_alone(moving):
+        # Parts of one tensor, as `cat` makes them, are no aliases of each other, whichever buckets they are in.
+        for index in aliases.find_shared(moving | self._local) - self._local.keys():
             del moving[index]
         for index, gradient in moving.items():
             gradient.data = views[index].values

@@ -89,7 +89,7 @@ class GradientHooks:
     def check_parameters_unchanged(self, *, all_hooks_ran: bool) -> None:
         """Autograd drops a parameter's hooks when it is converted, and its gradient would stay local.
 
-        If they have just run, only a change of size can have gone unnoticed, which is quicker to look for.
+        If they have all just run, only a change of size can have spoilt this step, and that is quicker to look for.
         """
         read, expected = (_size_of, self._sizes) if all_hooks_ran else (_kind_of, self._kinds)
         with guard.bypassed():

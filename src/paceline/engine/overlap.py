@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from paceline import telemetry
 from paceline.comm import streams
 from paceline.comm.communicator import Communicator
 from paceline.engine import guard
@@ -51,9 +52,15 @@ class OverlapPolicy:
         # Without a link, overlap only interrupts cores that are never idle.
         may_go_without = comm.has_no_link and _SMALLEST_CPU_MODEL_BYTES <= size_bytes <= _LARGEST_CPU_MODEL_BYTES
         self.cores = BusyCores(comm.core_count / comm.world_size if may_go_without else None)
+        self._last_step: int | None = None
+        self._is_one_of_several = False
 
     def choose(self, reduction: Reduction, *, may_update_early: bool) -> Overlap:
-        if may_update_early:
+        """Call once in each averaged backward."""
+        self._is_one_of_several |= self._last_step is not None and telemetry.steps > self._last_step + 1
+        self._last_step = telemetry.steps
+        # Ranks that come to two models in different orders would wait for each other for ever.
+        if may_update_early or self._is_one_of_several:
             return Overlap.FULL
         if self.cores.are_busy:
             return Overlap.NONE
