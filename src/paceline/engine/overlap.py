@@ -12,8 +12,8 @@ from paceline.engine import guard
 from paceline.engine.busy_cores import BusyCores
 from paceline.exchange.reducer import Reduction
 
-# What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. For a GPU's host, that
-# is the difference between two rows of `benchmarks/host_cost.py`.
+# What guarding one parameter and updating it apart costs; a shorter wait is not worth hiding. The GPU's figure is
+# near the difference between ResNet-50's two last columns in docs/gpus.md.
 _DEFERRAL_SECONDS = {"cpu": 40e-6, "cuda": 15e-6}
 
 # A backward that waits ends with the gradients in two places, though the activations are gone by then.
