@@ -105,7 +105,7 @@ def test_nccls_equal_shares_leave_out_no_value():
 
 
 def see_which_gradients_are_guarded(memory_bytes, plan):
-    """For each step, that of the first layer and that of the last. From the fourth on, the loop clips."""
+    """For each step: whether any is, the first layer's, and the last layer's. From the fourth on, the loop clips."""
     start_collectives_as_on_nccl()
     FakeCuda.total_memory = memory_bytes
     plan()
@@ -116,25 +116,26 @@ def see_which_gradients_are_guarded(memory_bytes, plan):
     for step in range(6):
         optimizer.zero_grad()
         model(torch.ones_like(model[0].weight)).sum().backward()
-        guarded.append(tuple(guard.is_guarded(weight.grad) for weight in weights))
+        any_is = any(guard.is_guarded(parameter.grad) for parameter in model.parameters())
+        guarded.append((any_is, *(guard.is_guarded(weight.grad) for weight in weights)))
         if step >= 3:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return guarded
 
 
-BOTH = (True, True)
+ALL = (True, True, True)
 
 
 @pytest.mark.parametrize(("plan", "late"), [(plan_for_a_fast_link, False), (plan_for_a_slow_link, True)])
 def test_on_nccl_a_gradient_is_guarded_only_if_it_is_late_or_its_norm_is_measured(plan, late):
-    expected = [BOTH, *[(late, False)] * 3, BOTH, BOTH]
+    expected = [ALL, *[(late, late, False)] * 3, ALL, ALL]
     assert on_ranks(2, see_which_gradients_are_guarded, 2**30, plan) == [expected] * 2
 
 
 @pytest.mark.parametrize("plan", [plan_for_a_fast_link, plan_for_a_slow_link])
 def test_a_model_that_takes_much_of_its_gpu_never_has_its_gradients_twice(plan):
-    assert on_ranks(2, see_which_gradients_are_guarded, 4 * WIDTH * WIDTH * 20, plan) == [[BOTH] * 6] * 2
+    assert on_ranks(2, see_which_gradients_are_guarded, 4 * WIDTH * WIDTH * 20, plan) == [[ALL] * 6] * 2
 
 
 def share_the_card_on_a_fast_link():

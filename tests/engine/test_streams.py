@@ -124,7 +124,7 @@ BY_HOST = {name: ON_NCCL[name] for name in ("convolutions", "codec", "low rank")
 USING_GRADIENTS = {
     **{how: ((test_gradients.handle_gradient, how, True), {}) for how in ("read", "edit data", "replace", "drop")},
     "kept gradient itself": ((keep_gradients, "itself"), {}),
-    "own buffer": ((read_gradients_through_aliases, True), {}),
+    "aliased gradients": ON_NCCL["aliased gradients"],
     "alias from a hook": ((test_gradients.keep_an_alias_in_a_hook, True), {}),
     "read by another hook": ((test_gradients.read_gradient_in_backward, False), {}),
     "unused on one rank": ((follow_route, "unused on one rank", True), {}),
@@ -191,7 +191,7 @@ def test_every_access_is_in_order(traces):
 
 
 def test_the_loops_defer_their_updates(traces):
-    undeferred = {name for (job, name, _), (_, share) in traces.items() if not share and not job.endswith("link")}
+    undeferred = {name for (job, name, _), (_, share) in traces.items() if not share and job != "fast link"}
     assert undeferred <= {"whole step", "aliased gradients", "own collective", "store"}
 
 
