@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import paceline
 from paceline import _torch
 from paceline._torch import checks, patches
+from paceline._torch.registered import Registered
 from paceline.engine import guard
 from tests.engine.harness import WIDTH, check, make_mlp, make_sgd
 from tests.engine.test_equivalence import train_convolutions
@@ -107,7 +108,7 @@ def test_patches_end_with_the_last_parallelized_model():
 )
 def test_a_module_is_read_as_it_is_now(convert):
     model = convert(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).eval())
-    registered, (*_, linear, norm) = _torch.Registered(model.modules()), model.modules()
+    registered, (*_, linear, norm) = Registered(model.modules()), model.modules()
     linear.weight, norm.running_mean = torch.nn.Parameter(torch.ones(3, 3)), torch.ones(3)
     found = registered.parameters_and_modules(), registered.buffers()
     expected = [*model.parameters(), linear, norm], model.buffers()

@@ -6,7 +6,6 @@ is the hook that the launcher loads into each worker, which must run where pacel
 
 import dis
 import functools
-import gc
 import itertools
 import operator
 import sys
@@ -293,33 +292,6 @@ linear: Callable[..., Tensor] = _private("_C._nn.linear")
 """What `functional.linear` is, unless a library has replaced it."""
 own_parameters: Callable[[nn.Module], Mapping[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_buffers")
-
-
-class Registered:
-    """Lists, in no useful order, what some modules hold at the moment. It is cheap enough for every step."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._attributes: list[dict[str, Any]] = []
-        self._scripted: list[nn.Module] = []
-        for module in modules:
-            if isinstance(vars(module).get("_parameters"), dict):
-                self._attributes.append(vars(module))
-            else:
-                self._scripted.append(module)
-
-    def parameters_and_modules(self) -> list[object]:
-        return self._list("_parameters") + self._list("_modules")
-
-    def buffers(self) -> list[object]:
-        return self._list("_buffers")
-
-    def _list(self, kind: str) -> list[object]:
-        # The dictionaries cannot be kept, since a module may be given new ones, as `Sequential` is by `del`.
-        # The collector reads all their values in one call, which takes half the time of any loop.
-        values = gc.get_referents(*map(operator.itemgetter(kind), self._attributes))
-        for module in self._scripted:
-            values += getattr(module, kind).values()
-        return values
 
 
 def runs_module(frame: FrameType) -> bool:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from operator import attrgetter, is_
 
 import torch
@@ -89,14 +89,14 @@ class PendingGradients:
     def complete(self, metadata: StepMetadata, warnings: OverlapWarnings, asked_norms: set[float]) -> GradientNorms:
         """Call once every slice has been started. Waits for the gradients that a guard cannot cover."""
         self.is_complete = True
-        moved, copied = self._wait_and_move(), {}
+        moved = self._wait_and_move() if self._awaited else {}
         if self._unguard_aliased() or self._aliased:
             warnings.warn_if_repeated(
                 "something holds an alias of the gradient of a parameter (.grad.data, a view or a flat buffer), so "
                 "backward waits for its average. Drop the alias, or use zero_grad(set_to_none=True)."
             )
-        in_buckets = moved | self.guarded
-        for index in sorted(filterfalse(in_buckets.__contains__, self.layout.bucket_of)):
+        copied = {}
+        for index in sorted(self.layout.bucket_of.keys() - moved.keys() - self.guarded.keys()):
             number = self.layout.bucket_of[index]
             parameter, average = self._parameters[index], self.reduction.average_of(index)
             if parameter.grad is None:
@@ -134,8 +134,9 @@ class PendingGradients:
 
     def settle_buckets(self, numbers: Set[int]) -> None:
         """Like `settle`, for some buckets, and only once nothing follows the norms."""
-        self.reduction.wait_for(numbers := numbers - self._awaited)
-        members = [self.layout.buckets[number].members for number in numbers]
+        pending = numbers - self._awaited
+        self.reduction.wait_for(pending)
+        members = [self.layout.buckets[number].members for number in pending]
         guard.lift([self.guarded[index] for index in chain.from_iterable(members) if index in self.guarded])
 
     def settle(self) -> None:

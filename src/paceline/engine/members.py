@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import _torch
+from paceline._torch.registered import Registered
 from paceline.engine import guard
 from paceline.errors import InputError
 
@@ -54,7 +55,7 @@ class Members:
         with guard.bypassed():
             self._shapes = {id(p): None if nn.parameter.is_lazy(p) else p.shape for p in self.parameters}
             self.trainable_bytes = sum(p.nbytes for p in self.parameters if p.requires_grad and self._shapes[id(p)])
-        self._registered = _torch.Registered(self.modules.values())
+        self._registered = Registered(self.modules.values())
         self._in_model, self._in_optimizer = self._registered.parameters_and_modules(), self._list_optimizer()
         self._registered_buffers: list[object] = []
         self._buffers: list[Tensor] = []

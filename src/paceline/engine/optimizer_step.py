@@ -27,6 +27,7 @@ class OptimizerStep:
         decorate: Callable[[StepFunction], StepFunction] | None = None,
     ) -> None:
         self._engines, self._optimizer = engines, optimizer
+        # Keeping the plain method would make a cycle, and a step's own instance would outlive it, with its engines.
         self._decorated = decorate and decorate(self._step_by_bucket)
 
     def run(self, original: StepFunction, args: Sequence[Any], kwargs: dict[str, Any], *, independent: bool) -> Any:
@@ -74,7 +75,8 @@ class OptimizerStep:
             engine.step.wait_for_vote()
 
     def _step_by_bucket(self, optimizer: Optimizer, closure: Closure | None = None) -> Any:
-        loss = None if closure is None else torch.enable_grad()(closure)()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         len(optimizer.state)  # An `AwaitedState` gives way to the state itself.
         with ExitStack() as stack:
             for engine in self._engines:

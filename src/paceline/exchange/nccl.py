@@ -17,7 +17,7 @@ class EvenShares:
     def __init__(self, values: Tensor, rank: int, ranks: int) -> None:
         count = values.numel()
         length, left_over = divmod(count, ranks)
-        self.values, self._has_shares = values, length > 0
+        self._has_shares = length > 0
         self._even, self._own = values[: count - left_over], values[rank * length : (rank + 1) * length]
         self._left_over = values[-left_over:] if left_over else None
         self._spans = [range(rank * length, (rank + 1) * length), range(count if rank else count - left_over, count)]
