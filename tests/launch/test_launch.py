@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +32,38 @@ def test_a_finished_job_leaves_no_process(user):
     result = user.run("launch", "-n", 3, *lockstep())
     assert by_rank(result.stdout) == {rank: ["finished"] for rank in range(3)}
     assert user.processes() == {}
+
+
+BUSY_GLOO_THREAD = """
+import sys, threading, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.Linear(1, 1)
+exec(sys.argv[1])
+called = threading.Event()
+
+def compute(_future):
+    called.set()
+    end = time.monotonic() + 1
+    while threading.current_thread() is not threading.main_thread() and time.monotonic() < end:
+        torch.ones(300, 300).matrix_exp()
+
+time.sleep(0.3 * dist.get_rank())  # Rank 0's callback then runs on a thread of Gloo's.
+dist.barrier(async_op=True).get_future().then(compute)
+called.wait()
+"""
+
+
+@pytest.mark.skipif(version("torch").startswith("2.9."), reason="it does not name Gloo's threads")
+@pytest.mark.parametrize("launcher", ["paceline", "torchrun"])
+def test_a_thread_of_gloos_that_is_still_at_work_does_not_abort_a_finished_worker(user, launcher):
+    (user.folder / "busy.py").write_text(BUSY_GLOO_THREAD)
+    if launcher == "paceline":
+        result = user.run("launch", "-n", 2, "python", "busy.py", "")
+    else:
+        user.program = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        parallelize = "import paceline; paceline.parallelize(model, torch.optim.SGD(model.parameters()))"
+        result = user.run("--nproc-per-node=2", "busy.py", parallelize)
+    assert result.returncode == 0, result.stderr
 
 
 def test_output_is_labelled_in_whole_lines_and_logged_for_each_worker(user):

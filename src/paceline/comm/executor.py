@@ -21,7 +21,7 @@ from paceline._torch import patches
 from paceline._torch.patches import Patches
 from paceline.comm import streams
 from paceline.comm.streams import DeviceEvent
-from paceline.runtime import process
+from paceline.runtime import process, sitehook
 from paceline.runtime.scheduling import schedule_as_batch
 
 Task = Callable[[], object]
@@ -29,7 +29,6 @@ Task = Callable[[], object]
 _SECONDS_TO_DRAIN_AFTER_A_CRASH = 2.0
 _SECONDS_TO_BECOME_IDLE = 5.0
 _SECONDS_BETWEEN_POLLS = 0.1  # A wait inside Gloo hears of neither a failure nor Ctrl-C.
-_SECONDS_FOR_GLOO = 0.02  # Its own threads free tensors too, under Python's lock, and cannot be joined.
 
 _executors: "weakref.WeakSet[SerialExecutor]" = weakref.WeakSet()
 _own_streams: set[Any] = set()
@@ -323,7 +322,7 @@ def drain() -> BaseException | None:
     _join_all(_SECONDS_TO_DRAIN_AFTER_A_CRASH if crashed else math.inf)
     for executor in executors:
         executor._wait_until_idle()
-    time.sleep(_SECONDS_FOR_GLOO)
+    sitehook.wait_for_gloo()
     failures = [executor._failure for executor in executors if executor._failure is not None]
     if crashed or any(failure in _raised_errors for failure in failures):
         return None

@@ -16,6 +16,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,6 +40,7 @@ _STORE_ARGUMENTS = [
     *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
 ]
 _GATE = "store_gate.py"  # beside this file
+_SECONDS_BETWEEN_LOOKS_AT_GLOO, _MOST_LOOKS_AT_GLOO = 0.02, 250
 
 
 def files() -> dict[str, str]:
@@ -100,6 +102,24 @@ def _touch(name: str) -> None:
     if (folder := worker_folder()) is not None:
         with suppress(OSError):
             (folder / name).touch()
+
+
+def wait_for_gloo() -> None:
+    """Call as the process exits, to let Gloo's threads free what their last collectives held.
+
+    They need Python's lock for that, and abort the process if Python is shutting down by then. They cannot be joined.
+    Torch 2.9 does not name them, so there they get only the first pause.
+    """
+    for _ in range(_MOST_LOOKS_AT_GLOO):
+        time.sleep(_SECONDS_BETWEEN_LOOKS_AT_GLOO)
+        if not any(map(_is_running_gloo, Path("/proc/self/task").glob("*/stat"))):
+            return
+
+
+def _is_running_gloo(thread_status: Path) -> bool:
+    with suppress(OSError):  # The thread may have ended.
+        return b"(pt_gloo_runloop) R" in thread_status.read_bytes()
+    return False
 
 
 def install() -> None:
@@ -182,6 +202,7 @@ def _replace_ddp() -> None:
 
 def _watch_torch(folder: Path) -> None:
     declare_communication_code(__file__)  # Its wrappers are the last Python frames of a send or a rendezvous.
+    atexit.register(wait_for_gloo)
     _Stores(folder).install()
     _OperationCounter(folder, sys.modules[_C10D]).install()
 
