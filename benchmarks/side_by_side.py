@@ -85,7 +85,8 @@ seconds = {name: [] for name in engines}
 for _ in range(args.rounds):
     for name, engine in engines.items():
         dist.barrier()
-        telemetry.spans.clear()
+        if args.trace:
+            telemetry.keep_spans()
         seconds[name].append(seconds_per_step(*engine, steps=args.steps))
 if job.rank == 0:
     for name, times in seconds.items():

@@ -38,6 +38,7 @@ class Progress(NamedTuple):
 EXECUTOR_PREFIX = "paceline "  # of the name of an executor's thread. Any other counts as the training thread.
 
 spans: deque[Span] = deque(maxlen=20_000)
+keeps_spans = False
 steps = 0
 waited_seconds = 0.0  # for the network, and for the updates that follow it
 
@@ -74,9 +75,17 @@ def read_published(folder: Path) -> tuple[int, Progress]:
     return published_steps, Progress(*progress)
 
 
+def keep_spans() -> None:
+    """From now on, beginning with none."""
+    global keeps_spans
+    keeps_spans = True
+    spans.clear()
+
+
 def record(kind: str, name: str, start_seconds: float) -> None:
     """Note a span that ends now. Times are those of `time.perf_counter`."""
-    spans.append(Span(kind, name, threading.current_thread().name, start_seconds, time.perf_counter()))
+    if keeps_spans:
+        spans.append(Span(kind, name, threading.current_thread().name, start_seconds, time.perf_counter()))
 
 
 @contextmanager

@@ -135,7 +135,7 @@ def watch_a_backward(clips):
     ready_seconds = []
     model[0].weight.register_hook(lambda _: ready_seconds.append(time.perf_counter()))
     for _ in range(4):
-        telemetry.spans.clear()
+        telemetry.keep_spans()
         optimizer.zero_grad()
         model(torch.ones(1024)).sum().backward()
         end_seconds, guarded = time.perf_counter(), any(guard.is_guarded(p.grad) for p in model.parameters())

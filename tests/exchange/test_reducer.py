@@ -29,7 +29,7 @@ def average_plain_tensors():
     reduction = reducer.begin(PRIORITIES)
     buckets = list(enumerate(reduction.layout.buckets))
     for number, bucket in buckets if job.rank else reversed(buckets):
-        reduction.load(number, {index: tensors[index] for index in bucket.members})
+        reduction.load([number], {index: tensors[index] for index in bucket.members})
         reduction.send()
     reducer.finish(reduction, comm.open_channel("buffers"))
     reduction.wait_for_all()

@@ -1,9 +1,9 @@
 """A training step with nothing in it but the host's work: real numbers of tensors and slices, and no arithmetic.
 
 One process plays the last of eight hosts. Tensors, slices and DDP's buckets are all a thousandth of their real size.
-Collectives go to torch's fake process group, which returns at once, and streams are `FakeCuda`'s. The plan is
-told of evenly spaced gradients, and of a link that takes as long as forward and backward together, or a twentieth
-of that.
+Streams are `FakeCuda`'s. Paceline's collectives go to torch's fake process group, which only copies each share, and
+DDP's return at once. The plan is told of evenly spaced gradients, and of a link that takes as long as forward and
+backward together, or a twentieth of that.
 """
 
 import math

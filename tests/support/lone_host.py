@@ -20,7 +20,7 @@ class _Echo(CollectiveGroup):
 
 
 def play_the_last_host(world_size):
-    """For a process of its own. The engine takes torch's fake process group, which returns at once, for NCCL's."""
+    """For a process of its own. The engine takes torch's fake process group, which sends nothing, for NCCL's."""
     dist.init_process_group("fake", store=dist.HashStore(), rank=world_size - 1, world_size=world_size)
     world, hosts = dist.group.WORLD, tuple((rank,) for rank in range(world_size))
     for owner, name, stand_in in [

@@ -65,13 +65,18 @@ def count_tensors_using(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata) - 1  # The storage's Python object is one more user.
 
 
-def find_used_by_more_than(tensors: int, storages: Iterable[torch.UntypedStorage]) -> list[int]:
-    """The positions of the storages that more than that many tensors use."""
-    held = list(storages)  # Each Python object is one more user.
-    users = list(map(_storage_use_count, map(operator.attrgetter("_cdata"), held)))
-    if max(users, default=0) <= tensors + 1:
-        return []
-    return [position for position, count in enumerate(users) if count > tensors + 1]
+class StorageUsers:
+    """Counts the tensors that use some storages, again and again."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.storages = list(map(Tensor.untyped_storage, tensors))  # Each of these objects is one more user.
+        self._addresses = [storage._cdata for storage in self.storages]
+
+    def find_more_than(self, tensors: int) -> list[int]:
+        """The positions of the storages that more than that many tensors use."""
+        if max(map(_storage_use_count, self._addresses), default=0) <= tensors + 1:
+            return []
+        return [position for position, storage in enumerate(self.storages) if count_tensors_using(storage) > tensors]
 
 
 def find_sharing_storage(tensors: Sequence[Tensor]) -> list[int]:

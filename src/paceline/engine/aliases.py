@@ -43,11 +43,12 @@ def _are_plainly_guardable(tensors: Sequence[Tensor], *, users: int, holders: in
     if not kinds <= {Tensor, torch.nn.Parameter} or set(map(attrgetter("layout"), tensors)) != {torch.strided}:
         return False
     compiler_accepts = kinds == {torch.nn.Parameter} and checks.support().compiled_guards
-    storages = list(map(Tensor.untyped_storage, tensors))
+    counter = _torch.StorageUsers(tensors)
+    storages = counter.storages
     return (
         checks.support().guards
         and (compiler_accepts or not _torch.is_any_compiled(tensors))
-        and not _torch.find_used_by_more_than(users, storages)
+        and not counter.find_more_than(users)
         and _torch.most_cpp_references(tensors) <= holders
         and not (patches.addressed_storages and any(map(patches.addressed_storages.__contains__, storages)))
         and not any(map(torch.UntypedStorage.is_shared, compress(storages, map(attrgetter("is_cpu"), tensors))))

@@ -255,7 +255,7 @@ class GradientSync:
             if not self._sends_late and gradient is not None and checks.support().guards:
                 guard.guard([gradient], lambda _: self._send_late(_READ_IN_BACKWARD), are_gradients=True)
         elif not self._sends_late:
-            self._note_ready(step, gradients.note_arrivals(arrivals))
+            self._note_ready(step, gradients.load_ready(arrivals, step.arrivals.keys()))
             self._send(step, gradients)
 
     def _note_ready(self, step: Step, indices: Iterable[int]) -> None:
@@ -263,9 +263,9 @@ class GradientSync:
             step.ready = dict.fromkeys(indices, DeviceEvent(self._comm.device)) | step.ready
 
     def _send(self, step: Step, gradients: PendingGradients) -> None:
-        for number in gradients.reduction.send():
+        if numbers := gradients.reduction.send():
             for listener in self.listeners:
-                listener.bucket_sent(step, gradients, number)
+                listener.buckets_sent(step, gradients, numbers)
 
     def _take_arrivals(self, step: Step) -> list[int]:
         """The parameters that have got their first gradient of this backward since the last call."""

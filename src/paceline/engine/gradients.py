@@ -1,7 +1,7 @@
 """Makes each parameter's `.grad` show the average that a reduction is computing, and makes its readers wait for it."""
 
 import weakref
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
@@ -16,7 +16,7 @@ from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.norms import GradientNorms
 from paceline.engine.overlap_warnings import OverlapWarnings
 from paceline.errors import PacelineError
-from paceline.exchange.buckets import BucketView, find_aliased
+from paceline.exchange.buckets import find_aliased
 from paceline.exchange.reducer import Reduction
 from paceline.runtime import process
 
@@ -37,7 +37,6 @@ class PendingGradients:
         self.is_complete = False
         self._norms: GradientNorms | None = None
         self._parameters = parameters
-        self._missing = [len(bucket.members) for bucket in self.layout.buckets]
         self._local: dict[int, Tensor] = {}  # where autograd had put each gradient
         self._can_guard = checks.support().guards
         self._aliased: set[int] = set()
@@ -46,7 +45,7 @@ class PendingGradients:
         if self._can_guard:
             self._leave_kept_gradients_alone()
             if kept := [gradient for gradient in map(_get_grad, parameters) if gradient is not None]:
-                ours = [view.values for bucket in self.layout.buckets for view in bucket.views.values()]
+                ours = [view for bucket in self.layout.buckets for view in bucket.views.values()]
                 self._aliased = aliases.find_unguardable(kept, own_aliases=ours)
             # Only a guard shows that a measured norm still holds, or protects a gradient that is in its bucket already.
             if reduction.norms is None and not kept and not self.layout.whole_buckets:
@@ -55,20 +54,17 @@ class PendingGradients:
     def is_loaded(self, index: int) -> bool:
         return self.layout.bucket_of[index] in self.reduction.loaded
 
-    def note_arrivals(self, indices: Iterable[int]) -> list[int]:
-        """Load each bucket whose last gradient is among these, and return those parameters."""
-        bucket_of, missing, last = self.layout.bucket_of, self._missing, []
-        for index in indices:
-            missing[number := bucket_of[index]] -= 1
-            if not missing[number]:
-                self._load(number)
-                last.append(index)
-        return last
+    def load_ready(self, latest: Sequence[int], arrived: Set[int]) -> list[int]:
+        """Load each bucket whose last gradient is among the `latest` that have `arrived`, and return those."""
+        last = dict(zip(map(self.layout.bucket_of.__getitem__, latest), latest, strict=True))
+        ready = [number for number in last if arrived >= self.layout.buckets[number].views.keys()]
+        self._load(ready)
+        return list(map(last.__getitem__, ready))
 
     def load_first_part(self, index: int) -> None:
         """A kept gradient may be in the bucket's memory, where autograd is yet to add to it."""
         gradient = self._parameters[index].grad
-        if gradient is not None and self.layout.buckets[self.layout.bucket_of[index]].views[index].holds(gradient):
+        if gradient is not None and self.layout.buckets[self.layout.bucket_of[index]].holds(index, gradient):
             if not self._can_guard or id(gradient) in self._aliased:
                 return
             gradient.data = gradient.data.clone()
@@ -77,8 +73,7 @@ class PendingGradients:
     def load_the_rest(self) -> list[int]:
         """Returns the most urgent parameter of each bucket that was left."""
         rest = [number for number in range(len(self.layout.buckets)) if number not in self.reduction.loaded]
-        for number in rest:
-            self._load(number)
+        self._load(rest)
         return [self.layout.buckets[number].members[0] for number in rest]
 
     def check_aliases_early(self, number: int) -> None:
@@ -152,32 +147,35 @@ class PendingGradients:
         moved: set[int] = set()
         for index in find_aliased(self.layout.buckets, expected=0):
             bucket = self.layout.buckets[self.layout.bucket_of[index]]
-            if index not in moved and not bucket.views[index].holds(self._parameters[index].grad):
+            if index not in moved and not bucket.holds(index, self._parameters[index].grad):
                 bucket.allocate()
                 moved.update(bucket.members)
 
-    def _load(self, number: int) -> None:
-        self._free_local()
-        views, parameters = self.layout.buckets[number].views, self._parameters
-        gradients = {index: parameters[index].grad for index in views}
-        self.reduction.load(number, gradients)
-        if number in self._awaited or not self._can_guard:
+    def _load(self, numbers: Sequence[int]) -> None:
+        if not numbers:
             return
-        moving = {i: g for i, g in gradients.items() if g is not None and id(g) not in self._aliased}
-        kept = aliases.find_not_alone(moving)
-        if process.is_outside_heap(self.layout.buckets[number].flat):
-            kept = list(moving)
-        for index in kept:
-            if not views[index].holds(moving[index]):
+        self._free_local()
+        buckets, parameters = self.layout.buckets, self._parameters
+        gradients = {index: parameters[index].grad for number in numbers for index in buckets[number].members}
+        self.reduction.load(numbers, gradients)
+        for number in numbers:
+            if self._can_guard and number not in self._awaited:
+                self._move_and_guard(number, gradients)
+
+    def _move_and_guard(self, number: int, gradients: Mapping[int, Tensor | None]) -> None:
+        bucket = self.layout.buckets[number]
+        moving = {i: g for i in bucket.members if (g := gradients[i]) is not None and id(g) not in self._aliased}
+        for index in moving if process.is_outside_heap(bucket.flat) else aliases.find_not_alone(moving):
+            if not bucket.holds(index, moving[index]):
                 self._local[index] = moving[index].data
         for index, gradient in moving.items():
-            gradient.data = views[index].values
+            gradient.data = bucket.views[index]
         self._guard(number, moving)
 
     def _wait_and_move(self) -> dict[int, Tensor]:
         """Makes each awaited gradient that has no alias a view of its bucket, and returns those."""
         self.reduction.wait_for(self._awaited)
-        parameters, views = self._parameters, dict[int, BucketView]()
+        parameters, views = self._parameters, dict[int, Tensor]()
         for number in self._awaited:
             views |= self.layout.buckets[number].views
         moving = {index: gradient for index in views if (gradient := parameters[index].grad) is not None}
@@ -185,7 +183,7 @@ class PendingGradients:
         for index in aliases.find_shared(moving | self._local) - self._local.keys():
             del moving[index]
         for index, gradient in moving.items():
-            gradient.data = views[index].values
+            gradient.data = views[index]
         return moving
 
     def _unguard_aliased(self) -> bool:

@@ -21,8 +21,8 @@ class Listener:
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         """Autograd has accumulated these parameters' gradients."""
 
-    def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
-        """Every slice of one bucket has been started, and backward goes on."""
+    def buckets_sent(self, step: Step, gradients: PendingGradients, numbers: Sequence[int]) -> None:
+        """Every slice of these buckets has been started, and backward goes on."""
 
     def backward_ended(self, gradients: PendingGradients) -> None:
         """Every slice of a synchronised backward has been started."""

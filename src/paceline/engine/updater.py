@@ -72,15 +72,16 @@ class Updater(Listener):
     def gradients_arrived(self, indices: Sequence[int]) -> None:
         self.safety.gradients_arrived(indices)
 
-    def bucket_sent(self, step: Step, gradients: PendingGradients, number: int) -> None:
+    def buckets_sent(self, step: Step, gradients: PendingGradients, numbers: Sequence[int]) -> None:
         if (check := step.early_check) is None or not check.updates_early:
             return
-        members = gradients.layout.buckets[number].members
-        if updates := self.policy.choose(check.optimizer, gradients, members, check.settings):
-            self._sync.consistency.take_digest()
-            check.updated.update(updates)
-            gradients.check_aliases_early(number)
-            self._launch(step, gradients, number, updates, check.optimizer, check.settings)
+        for number in numbers:
+            members = gradients.layout.buckets[number].members
+            if updates := self.policy.choose(check.optimizer, gradients, members, check.settings):
+                self._sync.consistency.take_digest()
+                check.updated.update(updates)
+                gradients.check_aliases_early(number)
+                self._launch(step, gradients, number, updates, check.optimizer, check.settings)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Call once the gradients that `step()` will use have been computed."""

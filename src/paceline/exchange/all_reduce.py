@@ -49,10 +49,11 @@ class HierarchicalExchange(Exchange[GradientSlice]):
     def is_exact(self, index: int) -> bool:
         return index in self.context.compression.sent_by("none")
 
-    def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
-        super().load(bucket, tensors)
-        if not self.is_exact(bucket.members[0]):
-            bucket.zero_gaps()  # A codec leaves noise there, which every further sum would multiply.
+    def load(self, buckets: Sequence[Bucket], tensors: Mapping[int, Tensor | None]) -> None:
+        super().load(buckets, tensors)
+        for bucket in buckets:
+            if not self.is_exact(bucket.members[0]):
+                bucket.zero_gaps()  # A codec leaves noise there, which every further sum would multiply.
 
     def prepare(self, piece: BucketSlice) -> GradientSlice:
         part = self.context.compression.prepare(piece)

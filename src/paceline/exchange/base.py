@@ -14,7 +14,7 @@ from paceline.comm.channels import Collective
 from paceline.comm.communicator import Communicator
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
-from paceline.exchange.buckets import Bucket, BucketSlice
+from paceline.exchange.buckets import Bucket, BucketSlice, fill
 from paceline.exchange.compression import Compression
 from paceline.exchange.topology import Topology
 from paceline.log import Warner
@@ -74,6 +74,10 @@ class Exchange(abc.ABC, Generic[Part]):
     def __init__(self, context: Context) -> None:
         self.context = context
 
+    def is_usable(self) -> bool:
+        """Whether it may ever take a tensor in this job. If not, it hears of no step."""
+        return True
+
     def is_exact(self, index: int) -> bool:
         """For a tensor that it has taken."""
         return True
@@ -88,9 +92,9 @@ class Exchange(abc.ABC, Generic[Part]):
     def expect(self, piece: BucketSlice, channel: int) -> None:
         """The slice is sure to be reduced on that channel in this step, and its latency is worth shortening."""
 
-    def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
-        """Take in this rank's version of each member. None counts as zeros."""
-        bucket.fill(tensors, 1 / self.context.comm.world_size)
+    def load(self, buckets: Sequence[Bucket], tensors: Mapping[int, Tensor | None]) -> None:
+        """Take in this rank's version of each member of some buckets of one type. None counts as zeros."""
+        fill(buckets, tensors, 1 / self.context.comm.world_size)
 
     @abc.abstractmethod
     def prepare(self, piece: BucketSlice) -> Part:
@@ -103,6 +107,11 @@ class Exchange(abc.ABC, Generic[Part]):
     @abc.abstractmethod
     def reduce(self, part: Part, group: Any) -> Reduced:
         """The reduce phase."""
+
+    def prepare_both_phases(self, piece: BucketSlice) -> Collective:
+        """For a slice whose norm is not wanted, and whose gather follows its reduce at once."""
+        part = self.prepare(piece)
+        return lambda group: self.reduce(part, group).gather(group)
 
     def begin_capture(self, outputs: Mapping[int, Tensor]) -> None:
         """The tensors are about to be computed, so an exchange may collect what they are computed from.

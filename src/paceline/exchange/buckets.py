@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import chain, pairwise, repeat
+from itertools import pairwise, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -18,35 +18,24 @@ Place = tuple[int, int]
 _CACHED_BYTES = 2**19
 
 
-class BucketView:
-    """One tensor's part of a bucket, with that tensor's shape and strides."""
-
-    def __init__(self, flat: Tensor, offset_bytes: int, like: Tensor) -> None:
-        # A storage of its own over the same memory lets us count the aliases of this one view.
-        storage = flat.untyped_storage()[offset_bytes : offset_bytes + like.nbytes]
-        self.values = flat.new_empty(0).set_(storage, 0, like.shape, like.stride())
-
-    def holds(self, tensor: Tensor | None) -> bool:
-        return tensor is not None and tensor.is_set_to(self.values)
-
-
 class Bucket:
     def __init__(self, spec: BucketSpec, tensors: Sequence[Tensor]) -> None:
         self.members = list(spec.offsets_bytes)
         """Indices of `tensors`, the most urgent first."""
         self._spec, self._device = spec, tensors[self.members[0]].device
         self._likes = {index: torch.empty_like(tensors[index], device="meta") for index in self.members}
+        self.dtype = tensors[self.members[0]].dtype
         # That takes few kernels, but is cheap on a CPU only within its cache.
-        self._fills_in_two_passes = self._device.type != "cpu" or spec.size_bytes < _CACHED_BYTES
+        self.fills_in_two_passes = self._device.type != "cpu" or spec.size_bytes < _CACHED_BYTES
         self.allocate()
 
     def allocate(self) -> None:
         """Move to new memory, and leave the old to whoever has an alias of it."""
-        spec, dtype = self._spec, self._likes[self.members[0]].dtype
+        spec, dtype = self._spec, self.dtype
         self.flat = torch.zeros(spec.size_bytes // dtype.itemsize, dtype=dtype, device=self._device)
-        self.views = {i: BucketView(self.flat, offset, self._likes[i]) for i, offset in spec.offsets_bytes.items()}
-        self._values = [view.values for view in self.views.values()]
-        self.storages = [values.untyped_storage() for values in self._values]
+        self.views = {i: _view(self.flat, offset, self._likes[i]) for i, offset in spec.offsets_bytes.items()}
+        """Each member's part, with that tensor's shape and strides."""
+        self.users = _torch.StorageUsers(self.views.values())
         self.real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
         self._parts: dict[tuple[int | None, int | None], Tensor] = {}
         self._member_parts: dict[tuple[int, int], Mapping[Place, Tensor]] = {}
@@ -59,19 +48,8 @@ class Bucket:
         gaps = [self.real[self._extents[i].stop : span.stop] for i, span in self.spans.items()]
         self._gaps = [gap for gap in gaps if len(gap)]
 
-    def fill(self, tensors: Mapping[int, Tensor | None], factor: float) -> None:
-        """With a multiple of each member's tensor. None counts as zeros."""
-        present = list(map(tensors.__getitem__, self.members))
-        scalar = _scalar(factor, self.real.dtype)
-        if self._fills_in_two_passes and not any(map(is_, present, repeat(None))):
-            _torch.foreach_copy(self._values, present)  # type: ignore[arg-type]
-            self.real.mul_(scalar)
-            return
-        for values, tensor in zip(self._values, present, strict=True):
-            if tensor is None:
-                values.zero_()
-            else:
-                torch.mul(tensor, scalar, out=values)
+    def holds(self, index: int, tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor.is_set_to(self.views[index])
 
     def zero_gaps(self) -> None:
         """Clear the padding between the views."""
@@ -99,6 +77,32 @@ class Bucket:
         return slice(start_bytes // self.real.itemsize, (start_bytes + size_bytes) // self.real.itemsize)
 
 
+def _view(flat: Tensor, offset_bytes: int, like: Tensor) -> Tensor:
+    """A storage of its own over the same memory lets us count the aliases of this one view."""
+    storage = flat.untyped_storage()[offset_bytes : offset_bytes + like.nbytes]
+    return flat.new_empty(0).set_(storage, 0, like.shape, like.stride())
+
+
+def fill(buckets: Sequence[Bucket], tensors: Mapping[int, Tensor | None], factor: float) -> None:
+    """Fill buckets of one type with a multiple of each member's tensor. None counts as zeros."""
+    scalar, is_complete = _scalar(factor, buckets[0].real.dtype), not any(map(is_, tensors.values(), repeat(None)))
+    views: dict[int, Tensor] = {}
+    copied = []
+    for bucket in buckets:
+        if bucket.fills_in_two_passes and (is_complete or all(tensors[i] is not None for i in bucket.members)):
+            views |= bucket.views
+            copied.append(bucket.real)
+            continue
+        for index, view in bucket.views.items():
+            if (tensor := tensors[index]) is None:
+                view.zero_()
+            else:
+                torch.mul(tensor, scalar, out=view)
+    if copied:
+        _torch.foreach_copy(list(views.values()), list(map(tensors.__getitem__, views)))  # type: ignore[arg-type]
+        _torch.foreach_mul(copied, scalar)
+
+
 @cache
 def _scalar(number: float, multiplied: torch.dtype) -> Tensor:
     """Torch would make such a tensor of a Python number in every call."""
@@ -122,7 +126,4 @@ class BucketSlice(NamedTuple):
 
 def find_aliased(buckets: Sequence[Bucket], expected: int) -> list[int]:
     """The members whose view of their bucket has more than that many aliases."""
-    storages = chain.from_iterable([bucket.storages for bucket in buckets])
-    positions = _torch.find_used_by_more_than(1 + expected, storages)
-    members = [index for bucket in buckets for index in bucket.members] if positions else []
-    return [members[position] for position in positions]
+    return [bucket.members[position] for bucket in buckets for position in bucket.users.find_more_than(1 + expected)]

@@ -22,6 +22,9 @@ from paceline.plan.buckets import divide
 class CodedAllReduce(HierarchicalExchange):
     uses_codecs = True
 
+    def is_usable(self) -> bool:
+        return self.context.options.compression != "none"
+
     def select(self, remaining: Set[int]) -> Set[int]:
         compression = self.context.compression
         return frozenset() if compression.name == "none" else remaining - compression.sent_by("none")

@@ -204,7 +204,7 @@ def shape_of(tensor: Tensor) -> TensorShape:
 def find_rows(piece: BucketSlice, embeddings: Collection[int]) -> list[Rows]:
     rows = []
     for index in filter(embeddings.__contains__, piece.bucket.members):
-        values, start = piece.bucket.views[index].values, piece.bucket.spans[index].start
+        values, start = piece.bucket.views[index], piece.bucket.spans[index].start
         if values.is_contiguous() and not values.is_complex():
             rows += _rows_within(start, start + values.numel(), values.shape[-1], piece.span)
     return rows

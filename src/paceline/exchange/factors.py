@@ -52,6 +52,9 @@ class Factors(Exchange[FactoredGradient]):
         self._rounds_alike = True  # whether all ranks have got the same bits from the same product
         self._compared: set[tuple[object, ...]] = set()
 
+    def is_usable(self) -> bool:
+        return bool(self._captures)
+
     def select(self, remaining: Set[int]) -> Set[int]:
         return self.link_bytes(self.context.compression.name).keys() & remaining if self._rows else frozenset()
 
@@ -69,16 +72,17 @@ class Factors(Exchange[FactoredGradient]):
     def end_capture(self) -> None:
         self._capturing, self._outputs, self._captured = False, {}, {}
 
-    def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
-        (index,) = bucket.members
-        if (factors := self._factors_of(index)) is None:
-            super().load(bucket, tensors)
-        else:
-            self._loaded[index] = factors
+    def load(self, buckets: Sequence[Bucket], tensors: Mapping[int, Tensor | None]) -> None:
+        for bucket in buckets:
+            (index,) = bucket.members
+            if (factors := self._factors_of(index)) is None:
+                super().load([bucket], tensors)
+            else:
+                self._loaded[index] = factors
 
     def prepare(self, piece: BucketSlice) -> FactoredGradient:
         (index,) = piece.bucket.members
-        average, factors = piece.bucket.views[index].values, self._loaded.pop(index, None)
+        average, factors = piece.bucket.views[index], self._loaded.pop(index, None)
         return FactoredGradient(average, piece.bucket.flat, factors, self._captures[index].max_rows)
 
     def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:

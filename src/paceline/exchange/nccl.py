@@ -29,6 +29,13 @@ class EvenShares:
             group.all_reduce(self._left_over)
         return Reduced(self._spans.copy, self._gather)
 
+    def reduce_and_gather(self, group: NcclGroup) -> None:
+        if self._has_shares and self._left_over is None:
+            group.reduce_scatter(self._own, self._even)
+            group.all_gather_into(self._even, self._own)
+        else:
+            self.reduce(group).gather(group)
+
     def _gather(self, group: NcclGroup) -> None:
         if self._has_shares:
             group.all_gather_into(self._even, self._own)
@@ -39,14 +46,20 @@ class NcclAllReduce(Exchange[EvenShares]):
         super().__init__(context)
         self._channel = context.topology.exact_routes[0].channel
 
+    def is_usable(self) -> bool:
+        return self.context.comm.uses_nccl
+
     def select(self, remaining: Set[int]) -> Set[int]:
-        return remaining if self.context.comm.uses_nccl else frozenset()
+        return remaining
 
     def prepare(self, piece: BucketSlice) -> EvenShares:
         prepared: dict[str, EvenShares] = piece.bucket.prepared
         if piece.key not in prepared:
             prepared[piece.key] = EvenShares(piece.values, self.context.comm.rank, self.context.comm.world_size)
         return prepared[piece.key]
+
+    def prepare_both_phases(self, piece: BucketSlice) -> Collective:
+        return self.prepare(piece).reduce_and_gather
 
     def submit(self, collective: Collective, channel: int, name: str, after: Sequence[Work] = ()) -> Work:
         return self._channel.submit(collective, name, after)

@@ -2,13 +2,13 @@
 
 reduction = reducer.begin(priorities)
 for number, bucket in enumerate(reduction.layout.buckets):  # as the tensors become ready, in any order
-    reduction.load(number, {index: tensors[index] for index in bucket.members})
+    reduction.load([number], {index: tensors[index] for index in bucket.members})
     reduction.send()
 reducer.finish(reduction, channel)
 reduction.wait_for_all()  # and then reduction.average_of(index)
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -57,12 +57,17 @@ class Reduction:
         self._reduces: dict[str, Work] = {}
         self._gathers: dict[str, Collective] = {}
 
-    def load(self, number: int, tensors: Mapping[int, Tensor | None]) -> None:
-        """Take in this rank's version of each of a bucket's tensors. None counts as zeros."""
-        self.loaded.add(number)
-        self.sendable.add(number)
+    def load(self, numbers: Sequence[int], tensors: Mapping[int, Tensor | None]) -> None:
+        """Take in this rank's version of each tensor of these buckets. None counts as zeros."""
+        self.loaded.update(numbers)
+        self.sendable.update(numbers)
+        alike = defaultdict(list)  # A GPU copies a list in one kernel only if all its tensors have one type.
+        for number in numbers:
+            bucket = self.layout.buckets[number]
+            alike[self.layout.exchanges[number], bucket.dtype].append(bucket)
         with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-            self.layout.exchanges[number].load(self.layout.buckets[number], tensors)
+            for (exchange, _), buckets in alike.items():
+                exchange.load(buckets, tensors)
 
     def load_first_part(self, index: int) -> None:
         """Let a tied embedding's slices go, with the part that its exchange was offered. `load` must still follow."""
@@ -104,7 +109,7 @@ class Reduction:
 
     def average_of(self, index: int) -> Tensor:
         """Where the tensor's average is, once its bucket has been waited for."""
-        return self.layout.buckets[self.layout.bucket_of[index]].views[index].values
+        return self.layout.buckets[self.layout.bucket_of[index]].views[index]
 
     def is_exact(self, index: int) -> bool:
         return self.layout.exchanges[self.layout.bucket_of[index]].is_exact(index)
@@ -177,6 +182,8 @@ class Reduction:
     def _prepare(self, send: SliceSend) -> Collective:
         number, piece, _, phase = send
         exchange, gathers, norms = self.layout.exchanges[number], self._gathers, self.norms
+        if norms is None and phase is Phase.BOTH:
+            return exchange.prepare_both_phases(piece)
         if phase is Phase.GATHER:
             return lambda group: gathers[piece.key](group)
         part, own_first_parts = exchange.prepare(piece), self._own_first_parts.get(number)

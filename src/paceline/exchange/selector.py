@@ -82,8 +82,9 @@ class ExchangeSelector:
         treatments_for = self._treatments_for  # The exchanges must not refer to this object, or it would not be freed.
         link_bytes = cache(lambda name: list(map(topology.links.sent_bytes, treatments_for(name))))
         self.context = Context(comm, topology, options, tensors, names, modules, warner, link_bytes, first)
-        self.exchanges = [kind(self.context) for kind in EXCHANGES]
-        self.tied = next(exchange for exchange in self.exchanges if isinstance(exchange, TiedEmbeddings))
+        self._all = [kind(self.context) for kind in EXCHANGES]
+        self.exchanges = [exchange for exchange in self._all if exchange.is_usable()]
+        self.tied = next(exchange for exchange in self._all if isinstance(exchange, TiedEmbeddings))
         self._bytes_per_second = measure_link(self.context) if self._automatic else 0.0
         self._metadata_sizes: list[int] = []
         self._backward_seconds: list[float] = []
@@ -127,7 +128,7 @@ class ExchangeSelector:
         if compression.keeps_residuals:
             state["residuals"] = compression.state_dict()
             state["finer_vectors"] = self._finer_vectors
-        for exchange in self.exchanges:
+        for exchange in self._all:
             state |= exchange.state_dict()
         return state
 
@@ -145,7 +146,7 @@ class ExchangeSelector:
         self._finer_vectors = not usable or state.get("finer_vectors", False)
         self.context.compression = self._new_compression(name)
         dropped = self.context.compression.load_state_dict(state["residuals"]) if usable else "residuals" in state
-        for exchange in self.exchanges:
+        for exchange in self._all:
             exchange.load_state_dict(state if same_shape else {})
         return dropped
 

@@ -30,8 +30,11 @@ class Servers(HierarchicalExchange):
 
             self._client = job_client()
 
+    def is_usable(self) -> bool:
+        return self._count > 0
+
     def select(self, remaining: Set[int]) -> Set[int]:
-        return remaining if self._count else frozenset()
+        return remaining
 
     def assign(self, slices: Sequence[BucketSlice]) -> None:
         if self._keep_residuals:  # They are kept by slice, and those of all earlier buckets would pile up.

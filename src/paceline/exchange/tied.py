@@ -71,6 +71,9 @@ class TiedEmbeddings(AllReduce):
     def wanted(self) -> Set[int]:
         return set(filter(self.is_exact, self._tables)) - self._sent_whole
 
+    def is_usable(self) -> bool:
+        return bool(self._tables)
+
     def select(self, remaining: Set[int]) -> Set[int]:
         """A first backward learns from its own metadata before it selects, and must still select as any other would."""
         return set(filter(self.is_exact, self.wanted | self._split_in_this_backward)) & remaining
@@ -85,15 +88,16 @@ class TiedEmbeddings(AllReduce):
         kept = self.context.tensors[index].grad
         self._first_parts[index] = part if kept is None else kept + part
 
-    def load(self, bucket: Bucket, tensors: Mapping[int, Tensor | None]) -> None:
-        self._rest_of(bucket.members[0])
-        self.load_first_part(bucket)
+    def load(self, buckets: Sequence[Bucket], tensors: Mapping[int, Tensor | None]) -> None:
+        for bucket in buckets:
+            self._rest_of(bucket.members[0])
+            self.load_first_part(bucket)
 
     def load_first_part(self, bucket: Bucket) -> None:
         """Or the whole gradient, if no part of it was offered."""
         if (index := bucket.members[0]) not in self._loaded:
             self._loaded.add(index)
-            super().load(bucket, {index: self._first_parts.get(index, self.context.tensors[index].grad)})
+            super().load([bucket], {index: self._first_parts.get(index, self.context.tensors[index].grad)})
 
     def rest_of(self, bucket: Bucket) -> Rest:
         return self._rests[bucket.members[0]]

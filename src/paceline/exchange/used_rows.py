@@ -23,6 +23,9 @@ class UsedRows(AllReduce):
         super().__init__(context)
         self._tables = find_large_embeddings(context, tied=False)
 
+    def is_usable(self) -> bool:
+        return bool(self._tables)
+
     def select(self, remaining: Set[int]) -> Set[int]:
         return self._tables & remaining & self.context.compression.sent_by("none")
 

@@ -128,7 +128,7 @@ class Recorder:
         self._store = dist.PrefixStore(f"paceline/record{next(_recorder_numbers)}", self._default_store.clone())
         self._has_warned = self._failed = False
         self._closing = threading.Event()
-        telemetry.spans.clear()
+        telemetry.keep_spans()
         self._thread = threading.Thread(target=self._run, name="paceline recorder", daemon=True)
         self._thread.start()
         # The hook is global because DDP's users may create, wrap or replace their optimizer at any time.
