@@ -23,10 +23,10 @@ from tests.support.ranks import on_ranks
 # The most that each may be. "Operations" are torch's, beyond those of a lone worker.
 COUNTED = ("operations", "collectives", "events", "timed events", "stream waits", "host waits", "calls")
 BUDGETS = {
-    ("ResNet-50", "deferred"): (52, 29, 38, 1, 34, 0, 1600),
-    ("ResNet-50", "fast link"): (36, 29, 10, 1, 6, 0, 900),
-    ("GPT-2 medium", "deferred"): (49, 36, 46, 1, 34, 0, 2000),
-    ("GPT-2 medium", "fast link"): (41, 36, 12, 1, 8, 0, 1100),
+    ("ResNet-50", "deferred"): (42, 29, 38, 1, 34, 0, 1550),
+    ("ResNet-50", "fast link"): (18, 29, 10, 1, 6, 0, 800),
+    ("GPT-2 medium", "deferred"): (45, 36, 46, 1, 34, 0, 1950),
+    ("GPT-2 medium", "fast link"): (18, 36, 12, 1, 8, 0, 1000),
 }
 
 

@@ -38,6 +38,39 @@ def average_plain_tensors():
     return [reduction.average_of(index).clone() for index in range(len(SIZES))], list(reduction.layout.bucket_of)
 
 
+def mixed_tensors_of(rank):
+    types = [torch.float32, torch.float64, torch.complex64, torch.float32, torch.float64]
+    generator = torch.Generator().manual_seed(rank)
+    return [torch.randn(size, dtype=dtype, generator=generator) for size in (5, 30_000, 200_000) for dtype in types]
+
+
+def load_all_buckets_at_once(missing):
+    job = paceline.init()
+    comm, tensors = Communicator(job.device), mixed_tensors_of(job.rank)
+    names = list(map(str, range(len(tensors))))
+    reducer = Reducer(selector.ExchangeSelector(comm, tensors, names, [], Options(), Warner(job.rank)))
+    channel = comm.open_channel("buffers")
+    for absent in (), missing if job.rank == 0 else ():  # The first leaves values that None must replace.
+        reduction = reducer.begin(range(len(tensors), 0, -1))
+        present = {index: None if index in absent else tensor for index, tensor in enumerate(tensors)}
+        reduction.load(range(len(reduction.layout.buckets)), present)
+        reduction.send()
+        reducer.finish(reduction, channel)
+        reduction.wait_for_all()
+    comm.close()
+    dist.barrier()
+    return [reduction.average_of(index).clone() for index in range(len(tensors))]
+
+
+def test_buckets_of_several_types_and_with_missing_tensors_can_be_loaded_together():
+    missing, versions = (3, 11), [mixed_tensors_of(rank) for rank in range(3)]
+    for index in missing:
+        versions[0][index].zero_()
+    for averages in on_ranks(3, load_all_buckets_at_once, missing):
+        for average, terms in zip(averages, zip(*versions, strict=True), strict=True):
+            torch.testing.assert_close(average, sum(terms) / 3, rtol=0, atol=8 * torch.finfo(average.dtype).eps)
+
+
 def test_tensors_are_averaged_in_whatever_order_they_become_ready():
     expected = [(first + second) / 2 for first, second in zip(tensors_of(0), tensors_of(1), strict=True)]
     for averages, order in on_ranks(2, average_plain_tensors):

@@ -152,9 +152,6 @@ class PendingGradients:
                 moved.update(bucket.members)
 
     def _load(self, numbers: Sequence[int]) -> None:
-        if not numbers:
-            return
-        self._free_local()
         buckets, parameters = self.layout.buckets, self._parameters
         gradients = {index: parameters[index].grad for number in numbers for index in buckets[number].members}
         self.reduction.load(numbers, gradients)
@@ -163,6 +160,7 @@ class PendingGradients:
                 self._move_and_guard(number, gradients)
 
     def _move_and_guard(self, number: int, gradients: Mapping[int, Tensor | None]) -> None:
+        self._free_local()
         bucket = self.layout.buckets[number]
         moving = {i: g for i in bucket.members if (g := gradients[i]) is not None and id(g) not in self._aliased}
         for index in moving if process.is_outside_heap(bucket.flat) else aliases.find_not_alone(moving):

@@ -58,8 +58,8 @@ class Context:
 class Exchange(abc.ABC, Generic[Part]):
     """Every rank makes the same exchanges and calls them in the same order. All get the same average, to the last bit.
 
-    In each step the reducer calls `load` for a bucket, then `prepare` for each of its slices. It submits `reduce`,
-    and the gather phase that this returns, either together or apart.
+    In each step the reducer calls `load` for some buckets, then `prepare` for each of their slices. It submits
+    `reduce`, and the gather phase that this returns, either together or apart.
     """
 
     sliced: ClassVar[bool] = True
