@@ -19,8 +19,8 @@ STEPS_IN_A_ROUND = 16
 
 
 @cache
-def prepare_step(model, engine, clips):
-    return make_step(join_fake_job(), model, engine, clips=clips)
+def prepare_step(model, engine, clips, scales):
+    return make_step(join_fake_job(), model, engine, clips=clips, scales=scales)
 
 
 def time_round(*settings):
@@ -31,13 +31,13 @@ def time_round(*settings):
     return 1000 * (time.perf_counter() - start) / STEPS_IN_A_ROUND
 
 
-def time_rounds(model, count, clips):
+def time_rounds(model, count, *loop):
     """Each engine has a process to itself, so that only paceline pays for its patches to torch."""
     fork = multiprocessing.get_context("fork")
     with ExitStack() as stack:
         pools = {engine: stack.enter_context(ProcessPoolExecutor(1, fork)) for engine in ENGINES}
         return [
-            {engine: pool.submit(time_round, model, engine, clips).result() for engine, pool in pools.items()}
+            {engine: pool.submit(time_round, model, engine, *loop).result() for engine, pool in pools.items()}
             for _ in range(1 + count)
         ][1:]
 
@@ -46,10 +46,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=50, help="the engines take turns, and the median counts")
     parser.add_argument("--clip", action="store_true", help="call clip_grad_norm_ in every step")
+    parser.add_argument("--scale", action="store_true", help="use a GradScaler, as a loop in fp16 does")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # One core may be slower than another.
     for model in MODELS:
-        rounds = time_rounds(model, arguments.rounds, arguments.clip)
+        rounds = time_rounds(model, arguments.rounds, arguments.clip, arguments.scale)
         added = {engine: median(times[engine] - times["alone"] for times in rounds) for engine in ENGINES[1:]}
         print(f"{model}: a lone worker's step takes {median(times['alone'] for times in rounds):.1f} ms")
         for engine, milliseconds in added.items():

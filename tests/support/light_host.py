@@ -117,8 +117,8 @@ def join_fake_job():
     return cuda
 
 
-def make_step(cuda, model_name, engine, *, clips=False):
-    """A function that takes one training step."""
+def make_step(cuda, model_name, engine, *, clips=False, scales=False):
+    """A function that takes one training step. It `scales` the loss as a loop in fp16 does."""
     make_model, make_optimizer = MODELS[model_name]
     net = model = Skeleton(make_model)
     weights = list(model.parameters())
@@ -130,15 +130,18 @@ def make_step(cuda, model_name, engine, *, clips=False):
         )
     elif engine != "alone":
         paceline.parallelize(model, optimizer)
+    scaler = torch.amp.GradScaler("cpu", enabled=scales)
 
     def step():
         cuda.load = LOADS.get(engine)
         loss = net(None)
         cuda.catch_up()
-        loss.backward()
+        scaler.scale(loss).backward()
         if clips:
+            scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
 
     return step

@@ -88,12 +88,13 @@ def _as_list(tensors: Tensors) -> list[Tensor]:
 def _group(
     known: Sequence[GradientNorms], parameters: Tensors
 ) -> tuple[dict[tuple[GradientNorms, torch.device, torch.dtype], list[Tensor]], list[Tensor]]:
-    """The gradients that belong to an engine, by engine, device and type; and the parameters of all the others."""
+    """The gradients that belong to an engine, by engine, device and type; and the parameters that may have others."""
     groups, others, parameters = defaultdict(list), [], _as_list(parameters)
     with guard.bypassed():
         gradients: list[Any] = [parameter.grad for parameter in parameters]
-        if len(known) == 1 and known[0].includes_all(gradients) and have_one_real_type(gradients):  # the usual case
-            return {(known[0], gradients[0].device, gradients[0].dtype): gradients}, []
+        present = [gradient for gradient in gradients if gradient is not None]
+        if len(known) == 1 and known[0].includes_all(present) and have_one_real_type(present):  # the usual case
+            return {(known[0], present[0].device, present[0].dtype): present}, []
         for parameter, gradient in zip(parameters, gradients, strict=True):
             norms = next((norms for norms in known if norms.includes(gradient)), None)
             if norms is None or gradient is None or gradient.is_complex():

@@ -151,8 +151,10 @@ def is_untouched(tensor: Tensor) -> bool:
     return is_guarded(tensor) and not queued(tensor)
 
 
-def are_untouched(tensors: Sequence[Tensor]) -> bool:
-    return are_guarded(tensors) and not any("_queued" in attributes for attributes in map(vars, tensors))
+def find_common_queue(tensors: Sequence[Tensor]) -> tuple[Operation, ...] | None:
+    """None unless all of the tensors are guarded, and have the same operations queued on them."""
+    queues = {tensor.__dict__.get("_queued", ()) for tensor in tensors}
+    return queues.pop() if len(queues) == 1 and are_guarded(tensors) else None
 
 
 def queue(tensors: Iterable[Tensor], operation: Operation) -> None:
@@ -160,11 +162,12 @@ def queue(tensors: Iterable[Tensor], operation: Operation) -> None:
     plain = []
     with _changing_class:
         for tensor in tensors:
-            if is_guarded(tensor):
-                vars(tensor)["_queued"] = (*queued(tensor), operation)
+            if "_on_touch" in (attributes := tensor.__dict__):
+                attributes["_queued"] = (*attributes.get("_queued", ()), operation)
             else:
                 plain.append(tensor)
-    apply_queued((tensor, (operation,)) for tensor in plain)
+    if plain:
+        apply_queued((tensor, (operation,)) for tensor in plain)
 
 
 def queued(tensor: Tensor) -> tuple[Operation, ...]:

@@ -5,8 +5,8 @@ has read keeps the norm that the others know, unless the loop has changed it.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import attrgetter, is_not
 
@@ -19,14 +19,25 @@ from paceline.engine import guard
 from paceline.exchange.norms import SharedNorms
 
 
+@dataclass(frozen=True, eq=False)
+class _Scaling:
+    """An operation to queue on gradients, from which the change to their norms can be told."""
+
+    factor: Tensor
+
+    def __call__(self, gradients: list[Tensor]) -> None:
+        _torch.foreach_mul(gradients, self.factor)
+
+
 class GradientNorms:
     """`asked` collects the orders of the norms that the loop wants, so that later steps can measure them."""
 
     def __init__(self, shared: SharedNorms | None, gradients: Mapping[int, Tensor | None], asked: set[float]) -> None:
         self._shared, self._given, self._asked = shared, gradients, asked
-        self._factors: defaultdict[int, tuple[Tensor, ...]] = defaultdict(tuple)
         self._unknown: set[int] = set()
-        self._when_read: dict[int, Tensor] = {}  # torch's own norm of each gradient, which shows a later change
+        # For each gradient that has been read. Another's factors are in its queue.
+        self._factors: dict[int, list[Tensor]] = {}
+        self._when_read: dict[int, Tensor] = {}  # torch's own norm, which shows a later change
 
     @cached_property
     def _gradients(self) -> dict[int, Tensor]:
@@ -51,10 +62,10 @@ class GradientNorms:
         for gradient in gradients if self._shared is not None and self._indices else ():
             if gradient is None or (index := self._indices.get(id(gradient))) is None or index in self._when_read:
                 continue
-            if guard.is_guarded(gradient) and not self._is_pending(index):
+            if (factors := _find_pending_factors([gradient])) is None and guard.is_guarded(gradient):
                 self._unknown.add(index)
             guard.lift([gradient])
-            self._when_read[index] = _torchs_norm(gradient)
+            self._factors[index], self._when_read[index] = factors or [], _torchs_norm(gradient)
 
     def replace(self, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
         """Tensors with the same total norm. A scalar takes the place of each gradient whose norm is known.
@@ -72,62 +83,69 @@ class GradientNorms:
             index = self._indices.get(id(tensor))
             if index is None or index in self._unknown or tensor.is_complex():
                 return tensor
-            known = scaled(tensor.dtype, *self._factors[index])[index]
-            if self._is_pending(index):
-                return known
+            if (factors := _find_pending_factors([tensor])) is not None:
+                return scaled(tensor.dtype, *factors)[index]
             if order != 2 or index not in self._when_read:  # A maximum is the same however it is found.
                 return tensor
-            now = _torchs_norm(tensor)
+            known, now = scaled(tensor.dtype, *self._factors[index])[index], _torchs_norm(tensor)
             return known.where(now == self._when_read[index], now.to(tensor.dtype))
 
         with guard.bypassed():
-            if self._are_all_as_sent(tensors, len(norms)):
-                return [norms.to(tensors[0].dtype)]
+            are_alike = self.includes_all(tensors) and have_one_real_type(tensors)
+            if are_alike and (factors := _find_pending_factors(tensors)) is not None:  # the usual case
+                return [_select(math.prod(factors, start=norms), self._indices_of(tensors)).to(tensors[0].dtype)]
             replaced = list(map(stand_in, tensors))
             are_known = all(map(is_not, replaced, tensors)) and have_one_real_type(replaced)
             return [torch.stack(replaced)] if are_known else replaced
 
     def probe_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         """A scalar that is finite if all of their values are."""
-        known = () if (norms := self._ask(2.0)) is None else norms.unbind()
+        norms = self._ask(2.0)
+        if norms is not None and (factors := _find_pending_factors(gradients)) is not None:  # the usual case
+            return (_select(math.prod(factors, start=norms), sorted(self._indices_of(gradients))) * 0).sum()
+        known = () if norms is None else norms.unbind()
         probes = [torch.zeros((), dtype=torch.float64, device=gradients[0].device)]
-        for gradient in gradients:
-            index = self._indices[id(gradient)]
-            if known and self._is_pending(index) and index not in self._unknown:
-                probes += [known[index], *map(Tensor.double, self._factors[index])]
+        for index, gradient in zip(self._indices_of(gradients), gradients, strict=True):
+            if known and (factors := _find_pending_factors([gradient])) is not None:
+                probes += [known[index], *map(Tensor.double, factors)]
             elif gradient.numel():
                 probes.append(vector_norm(gradient, math.inf).double())
         return (torch.stack(probes) * 0).sum()
 
     def scale(self, gradients: Sequence[Tensor], factor: Tensor) -> None:
         """Multiply them by a scalar, which must not change afterwards."""
-        indices = [self._indices[id(gradient)] for gradient in gradients]
-        read = {i: _torchs_norm(self._gradients[i]) == self._when_read[i] for i in indices if i in self._when_read}
-        guard.queue(gradients, lambda tensors: _torch.foreach_mul(tensors, factor))
-        for index in indices:
-            self._factors[index] += (factor,)
-        for index, was_unchanged in read.items():
-            self._when_read[index] = _torchs_norm(self._gradients[index]).where(was_unchanged, math.nan)
+        read = [index for index in self._indices_of(gradients) if index in self._when_read] if self._when_read else []
+        unchanged = {index: _torchs_norm(self._gradients[index]) == self._when_read[index] for index in read}
+        guard.queue(gradients, _Scaling(factor))
+        for index in read:
+            self._factors[index].append(factor)
+            self._when_read[index] = _torchs_norm(self._gradients[index]).where(unchanged[index], math.nan)
 
     def clamp(self, gradients: Sequence[Tensor], limit: float) -> None:
         guard.queue(gradients, lambda tensors: _torch.foreach_clamp(tensors, -limit, limit))
-        self._unknown.update(self._indices[id(gradient)] for gradient in gradients)
+        self._unknown.update(self._indices_of(gradients))
 
     def _ask(self, order: float) -> Tensor | None:
         self._asked.add(order)
         return self._shared.wait(order) if self._shared is not None and order in self._shared.orders else None
 
-    def _are_all_as_sent(self, tensors: Sequence[Tensor], count: int) -> bool:
-        """Whether they are the gradients of all parameters in order, pending, of one real type, and unchanged."""
-        indices = list(map(self._indices.get, map(id, tensors)))
-        if self._unknown or any(self._factors.values()) or indices != list(range(count)):
-            return False
-        return guard.are_untouched(tensors) and have_one_real_type(tensors)
+    def _indices_of(self, gradients: Iterable[Tensor]) -> list[int]:
+        return list(map(self._indices.__getitem__, map(id, gradients)))
 
-    def _is_pending(self, index: int) -> bool:
-        """Whether the gradient is unread, and has nothing queued on it but the known factors."""
-        gradient = self._gradients[index]
-        return guard.is_guarded(gradient) and len(guard.queued(gradient)) == len(self._factors[index])
+
+def _find_pending_factors(gradients: Sequence[Tensor]) -> list[Tensor] | None:
+    """None unless all of the gradients are unread, and have the same scalings queued on them and nothing else."""
+    if (queue := guard.find_common_queue(gradients)) is None:
+        return None
+    factors = [operation.factor for operation in queue if isinstance(operation, _Scaling)]
+    return factors if len(factors) == len(queue) else None
+
+
+def _select(norms: Tensor, indices: list[int]) -> Tensor:
+    """Indexing by a list would copy it to a GPU, for which the host would wait."""
+    if indices == list(range(len(norms))):
+        return norms
+    return torch.stack(list(map(norms.unbind().__getitem__, indices)))
 
 
 def have_one_real_type(tensors: Sequence[Tensor]) -> bool:

@@ -13,6 +13,7 @@ from torch.linalg import vector_norm
 
 from paceline import _torch
 from paceline.codecs.temporaries import CACHED_VALUES
+from paceline.comm import streams
 from paceline.comm.channels import Channel
 from paceline.comm.executor import Work
 from paceline.comm.groups import Group
@@ -72,7 +73,7 @@ class SharedNorms:
 
 def _norms_of_parts(parts: Mapping[Place, Tensor], order: float) -> Sequence[Tensor]:
     first = next(iter(parts.values()))
-    if order == 2 and first.is_cpu and first.dtype == torch.float32:
+    if order == 2 and not streams.is_on_gpu(first) and first.dtype == torch.float32:
         return [_norm_as_on_a_cpu(values, position) for (_, position), values in parts.items()]
     return _torch.foreach_norm(list(parts.values()), order, torch.float64)
 
