@@ -160,6 +160,64 @@ def test_one_rank_that_looks_alone_neither_hangs_nor_parts_the_replicas(how):
     check(look_on_one_rank, how, world_size=3, held=False, overlaps=None, note=...)
 
 
+def edit_one_gradient(run, when):
+    """The edit must reach the norm, and must leave that of the bucket's other gradients as all ranks know it."""
+    model, optimizer, net = run.start()
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        run.backward(net)
+        if run.rank == step % 3:
+            run.see(model[4].bias.grad.norm())
+        for point, part in enumerate([model[2], model, model[0], model]):
+            if point == when:
+                model[2].bias.grad.data.mul_(50)
+            run.see(clip_grad_norm_(part.parameters(), 0.2 / (1 + point)))
+        optimizer.step()
+
+
+@pytest.mark.parametrize("when", [0, 1, 2, 3])
+@pytest.mark.parametrize("in_one_bucket", [False, True])
+def test_a_gradient_that_is_edited_between_clippings(when, in_one_bucket):
+    check(edit_one_gradient, when, world_size=3, held=not in_one_bucket, overlaps=None, note=...)
+
+
+class OfTwoTypes(nn.Sequential):
+    def forward(self, batch):
+        return self[1](self[0](batch).double())
+
+
+def log_and_clip_two_types(run):
+    model, optimizer, net = run.start(OfTwoTypes(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH).double()))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        run.backward(net)
+        if run.rank == 0:
+            paceline.synchronize()
+        run.see(*(gradient.norm().float() for gradient in gradients_of(model)))
+        run.see(clip_grad_norm_(model.parameters(), 0.05).float())
+        optimizer.step()
+
+
+def test_gradients_of_two_types_that_are_logged_and_then_clipped():
+    check(log_and_clip_two_types, held=False, overlaps=None, note=...)
+
+
+def read_beside_an_early_update(run):
+    """The optimizer leaves out the first layer, so the bucket's update does not guard that layer's gradients."""
+    model, optimizer, net = run.start(make_optimizer=lambda model: make_sgd(model[1:]))
+    for step in range(STEPS + 2):
+        model.zero_grad()
+        run.backward(net)
+        run.see(get_total_norm(gradients_of(model)))
+        if step >= STEPS:
+            run.see(model[0].bias.grad)
+        optimizer.step()
+
+
+def test_reading_a_gradient_leaves_the_guards_of_early_updates_in_its_bucket():
+    check(read_beside_an_early_update, held=False, overlaps=None, note=..., update_in_backward=True)
+
+
 def spike_on_one_rank(run):
     model, optimizer, net = run.start(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)))
     for step in range(STEPS + 2):
@@ -202,6 +260,29 @@ def scale_the_loss(run, fused, unscale, clips=False):
 @pytest.mark.parametrize("clips", [False, True])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(fused, clips):
     check(scale_the_loss, fused, clips, clips)
+
+
+def scale_groups_of_a_partly_frozen_model(run, looks):
+    model = make_mlp()
+    model[2].weight.requires_grad_(False)
+    groups = [{"params": [model[4].bias, model[2].bias, model[0].bias]}, {"params": [model[4].weight, model[0].weight]}]
+    model, optimizer, net = run.start(model, lambda _: torch.optim.SGD(groups, lr=0.1, momentum=0.9))
+    scaler = torch.amp.GradScaler(run.device.type, init_scale=300.0)
+    for step in range(STEPS + 4):
+        optimizer.zero_grad()
+        scaler.scale(net(run.batch()).square().mean() * (1e38 if (step, run.rank) == (4, 1) else 1)).backward()
+        scaler.unscale_(optimizer)
+        if looks and run.rank == step % 3:
+            run.see(model[4].weight.grad.isfinite().all())
+        run.see(clip_grad_norm_(model.parameters(), 0.05).nan_to_num(0, 0, 0))
+        scaler.step(optimizer)
+        scaler.update()
+        run.see(scaler.get_scale())
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_scaler_with_groups_and_a_frozen_weight(looks):
+    check(scale_groups_of_a_partly_frozen_model, looks, overlaps="some", note=...)
 
 
 def scale_and_clip(run):

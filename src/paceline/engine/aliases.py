@@ -34,10 +34,14 @@ def find_not_alone(tensors: Mapping[int, Tensor]) -> list[int]:
 
 def have_only_aliases(parameters: Sequence[Tensor], aliases: Sequence[Tensor]) -> bool:
     """Whether each parameter can be guarded, and has no holder but autograd and its one alias. Call it `bypassed`."""
-    return _are_plainly_guardable(parameters, users=2, holders=1) and all(map(Tensor.is_set_to, parameters, aliases))
+    return (
+        _are_plainly_guardable(parameters, users=2)
+        and _torch.most_cpp_references(parameters) <= 1
+        and all(map(Tensor.is_set_to, parameters, aliases))
+    )
 
 
-def _are_plainly_guardable(tensors: Sequence[Tensor], *, users: int, holders: int) -> bool:
+def _are_plainly_guardable(tensors: Sequence[Tensor], *, users: int) -> bool:
     """A quick test for the usual case. Where it fails, `find_unguardable` may still find nothing."""
     kinds = set(map(type, tensors))
     if not kinds <= {Tensor, torch.nn.Parameter} or set(map(attrgetter("layout"), tensors)) != {torch.strided}:
@@ -49,7 +53,6 @@ def _are_plainly_guardable(tensors: Sequence[Tensor], *, users: int, holders: in
         checks.support().guards
         and (compiler_accepts or not _torch.is_any_compiled(tensors))
         and not counter.find_more_than(users)
-        and _torch.most_cpp_references(tensors) <= holders
         and not (patches.addressed_storages and any(map(patches.addressed_storages.__contains__, storages)))
         and not any(map(torch.UntypedStorage.is_shared, compress(storages, map(attrgetter("is_cpu"), tensors))))
     )
@@ -61,6 +64,8 @@ def find_unguardable(tensors: Sequence[Tensor], own_aliases: Sequence[Tensor] = 
     Lying beside another of `tensors` in one storage does not count, since cuDNN keeps an LSTM's weights that way.
     """
     with bypassed():
+        if _are_plainly_guardable(tensors, users=1):
+            return set()
         sharers: defaultdict[torch.UntypedStorage, dict[int, Tensor]] = defaultdict(dict)
         for tensor in filter(can_be_guarded, tensors):
             sharers[tensor.untyped_storage()][id(tensor)] = tensor
@@ -93,6 +98,4 @@ def _are_disjoint(tensors: Iterable[Tensor]) -> bool:
 def is_held_elsewhere(tensors: Sequence[Tensor]) -> bool:
     """For tensors that only their module should hold, such as buffers."""
     with bypassed():
-        if _are_plainly_guardable(tensors, users=1, holders=0):
-            return False
-    return bool(find_unguardable(tensors)) or any(map(_torch.count_cpp_references, tensors))
+        return bool(find_unguardable(tensors)) or _torch.most_cpp_references(tensors) > 0

@@ -38,7 +38,7 @@ class MovingAverages:
         # A weight's latest work comes last, and follows its earlier work.
         latest = {index: queued for queued in self._sync.step.updates for index in queued.parameters}
         pending = {index: queued for index, queued in latest.items() if guard.is_guarded(parameters[index])}
-        averages, deferred = _find_deferrable(pairs), set[int]()
+        averages, deferred = _find_deferrable(pairs) if pending else {}, set[int]()
         for queued in list(self._sync.step.updates):
             if own := [i for i in queued.parameters if pending.get(i) is queued and id(parameters[i]) in averages]:
                 self._queue_behind(queued, {i: (averages[id(parameters[i])], parameters[i]) for i in own}, update)

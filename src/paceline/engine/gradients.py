@@ -207,15 +207,19 @@ class PendingGradients:
 
     def _guard(self, number: int, gradients: dict[int, Tensor]) -> None:
         self.guarded |= gradients
-        on_touch = partial(self._await_average, weakref.ref(self), self.reduction.works[number])
+        on_touch = partial(self._await_average, weakref.ref(self), number, self.reduction.works[number])
         guard.guard(gradients.values(), on_touch, are_gradients=True)
 
     @staticmethod
-    def _await_average(reference: "weakref.ref[PendingGradients]", works: list[Work], gradient: Tensor) -> None:
+    def _await_average(
+        reference: "weakref.ref[PendingGradients]", number: int, works: list[Work], gradient: Tensor
+    ) -> None:
         if (self := reference()) is None or self.is_complete:
             wait_for_all(works)
-            if self is not None and self._norms is not None:
-                self._norms.before_read([gradient])
+            if self is not None and self._norms is not None and self._norms.follows_reads:
+                # The whole bucket has arrived, and following each gradient apart would take many kernels.
+                others = [self.guarded[index] for index in self.layout.buckets[number].members if index in self.guarded]
+                self._norms.before_read([gradient, *guard.find_guarded_with(gradient, others)])
             return
         name = next(self.layout.names[index] for index, other in self.guarded.items() if other is gradient)
         raise PacelineError(

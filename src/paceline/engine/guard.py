@@ -100,9 +100,11 @@ def _on_operator(func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] 
         with bypassed():
             return func(*args, **kwargs)
     if func is Tensor.zero_:
-        return _zero_later(args[0])
+        return touch(args[0]).zero_() if _queue_zeroing([args[0]]) else args[0]
     if func is _torch.foreach_zero:
-        return [_zero_later(tensor) for tensor in args[0]]
+        if rest := _queue_zeroing(args[0]):
+            func(list(map(touch, rest)))
+        return args[0]
     for tensor in _find_tensors((args, kwargs)):
         touch(tensor)
     return func(*args, **kwargs)
@@ -128,14 +130,14 @@ class SharedGuard:
     """Like `guard`, but the first touch lifts the guards of all the tensors, for as long as this object is held."""
 
     def __init__(self, tensors: Sequence[Tensor], on_touch: OnTouch) -> None:
-        self._tensors, self._callback = tensors, partial(self._on_touch, weakref.ref(self), on_touch)
-        guard(tensors, self._callback)
+        self._tensors = tensors
+        guard(tensors, partial(self._on_touch, weakref.ref(self), on_touch))
 
     @staticmethod
     def _on_touch(reference: "weakref.ref[SharedGuard]", on_touch: OnTouch, tensor: Tensor) -> None:
         on_touch(tensor)
         if (self := reference()) is not None:
-            lift([other for other in self._tensors if other.__dict__.get("_on_touch") is self._callback])
+            lift(find_guarded_with(tensor, self._tensors))
 
 
 def is_guarded(tensor: Tensor) -> bool:
@@ -144,6 +146,12 @@ def is_guarded(tensor: Tensor) -> bool:
 
 def are_guarded(tensors: Iterable[Tensor]) -> bool:
     return _guarded_classes.issuperset(map(type, tensors))
+
+
+def find_guarded_with(tensor: Tensor, others: Iterable[Tensor]) -> list[Tensor]:
+    """Those that got their present guard in the same call as `tensor`."""
+    on_touch = tensor.__dict__.get("_on_touch")
+    return [other for other in others if other.__dict__.get("_on_touch") is on_touch] if on_touch else []
 
 
 def is_untouched(tensor: Tensor) -> bool:
@@ -212,12 +220,15 @@ def lift(tensors: Iterable[Tensor]) -> None:
             apply_queued(queues)
 
 
-def _zero_later(tensor: Tensor) -> Tensor:
-    """`zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap."""
-    if "_is_gradient" not in vars(tensor) or tensor.requires_grad:
-        return touch(tensor).zero_()
-    queue([tensor], _torch.foreach_zero)
-    return tensor
+def _queue_zeroing(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns those that must be zeroed now.
+
+    `zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap.
+    """
+    with bypassed():
+        later = {id(t): t for t in tensors if "_is_gradient" in vars(t) and not t.requires_grad}
+    queue(later.values(), _torch.foreach_zero)
+    return [tensor for tensor in tensors if id(tensor) not in later]
 
 
 def _find_tensors(values: Iterable[Any]) -> Iterator[Tensor]:

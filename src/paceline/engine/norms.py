@@ -5,7 +5,9 @@ has read keeps the norm that the others know, unless the loop has changed it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import attrgetter, is_not
@@ -16,6 +18,7 @@ from torch.linalg import vector_norm
 
 from paceline import _torch
 from paceline.engine import guard
+from paceline.engine.read_gradients import ReadGradients
 from paceline.exchange.norms import SharedNorms
 
 
@@ -37,7 +40,7 @@ class GradientNorms:
         self._unknown: set[int] = set()
         # For each gradient that has been read. Another's factors are in its queue.
         self._factors: dict[int, list[Tensor]] = {}
-        self._when_read: dict[int, Tensor] = {}  # torch's own norm, which shows a later change
+        self._read: dict[int, ReadGradients] = {}
 
     @cached_property
     def _gradients(self) -> dict[int, Tensor]:
@@ -54,18 +57,30 @@ class GradientNorms:
     def includes_all(self, tensors: Iterable[Tensor | None]) -> bool:
         return all(map(self._indices.__contains__, map(id, tensors)))
 
-    def close(self) -> None:
-        self._given, self._gradients, self._indices = {}, {}, {}
+    @property
+    def follows_reads(self) -> bool:
+        return self._shared is not None and bool(self._given)
 
-    def before_read(self, gradients: Iterable[Tensor | None]) -> None:
+    def close(self) -> None:
+        self._given, self._gradients, self._indices, self._read = {}, {}, {}, {}
+
+    def before_read(self, gradients: Iterable[Tensor]) -> None:
         """Their averages are complete, and the loop is about to get at them."""
-        for gradient in gradients if self._shared is not None and self._indices else ():
-            if gradient is None or (index := self._indices.get(id(gradient))) is None or index in self._when_read:
-                continue
+        if not self.follows_reads:
+            return
+        indices = (index for index in map(self._indices.get, map(id, gradients)) if index is not None)
+        new = {index: self._gradients[index] for index in indices if index not in self._factors}
+        for index, gradient in new.items():
             if (factors := _find_pending_factors([gradient])) is None and guard.is_guarded(gradient):
                 self._unknown.add(index)
-            guard.lift([gradient])
-            self._factors[index], self._when_read[index] = factors or [], _torchs_norm(gradient)
+            self._factors[index] = factors or []
+        guard.lift(new.values())
+        by_type = defaultdict[torch.dtype, dict[int, Tensor]](dict)
+        for index, gradient in new.items():
+            if not gradient.is_complex():
+                by_type[gradient.dtype][index] = gradient
+        for alike in by_type.values():
+            self._read |= dict.fromkeys(alike, ReadGradients(alike))
 
     def replace(self, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
         """Tensors with the same total norm. A scalar takes the place of each gradient whose norm is known.
@@ -79,16 +94,18 @@ class GradientNorms:
         def scaled(dtype: torch.dtype, *factors: Tensor) -> tuple[Tensor, ...]:
             return math.prod(factors, start=norms).to(dtype).unbind()
 
+        @cache
+        def corrected(read: ReadGradients, dtype: torch.dtype) -> dict[int, Tensor]:
+            return read.correct([scaled(dtype, *self._factors[index])[index] for index in read.indices])
+
         def stand_in(tensor: Tensor) -> Tensor:
             index = self._indices.get(id(tensor))
             if index is None or index in self._unknown or tensor.is_complex():
                 return tensor
-            if (factors := _find_pending_factors([tensor])) is not None:
-                return scaled(tensor.dtype, *factors)[index]
-            if order != 2 or index not in self._when_read:  # A maximum is the same however it is found.
-                return tensor
-            known, now = scaled(tensor.dtype, *self._factors[index])[index], _torchs_norm(tensor)
-            return known.where(now == self._when_read[index], now.to(tensor.dtype))
+            if index in self._read:  # A maximum is the same however it is found.
+                return corrected(self._read[index], tensor.dtype)[index] if order == 2 else tensor
+            factors = _find_pending_factors([tensor])
+            return tensor if factors is None else scaled(tensor.dtype, *factors)[index]
 
         with guard.bypassed():
             are_alike = self.includes_all(tensors) and have_one_real_type(tensors)
@@ -114,12 +131,13 @@ class GradientNorms:
 
     def scale(self, gradients: Sequence[Tensor], factor: Tensor) -> None:
         """Multiply them by a scalar, which must not change afterwards."""
-        read = [index for index in self._indices_of(gradients) if index in self._when_read] if self._when_read else []
-        unchanged = {index: _torchs_norm(self._gradients[index]) == self._when_read[index] for index in read}
-        guard.queue(gradients, _Scaling(factor))
-        for index in read:
+        indices = list(filter(self._read.__contains__, self._indices_of(gradients))) if self._read else []
+        with ExitStack() as stack:
+            for read in dict.fromkeys(map(self._read.__getitem__, indices)):
+                stack.enter_context(read.allowing_change())
+            guard.queue(gradients, _Scaling(factor))
+        for index in indices:
             self._factors[index].append(factor)
-            self._when_read[index] = _torchs_norm(self._gradients[index]).where(unchanged[index], math.nan)
 
     def clamp(self, gradients: Sequence[Tensor], limit: float) -> None:
         guard.queue(gradients, lambda tensors: _torch.foreach_clamp(tensors, -limit, limit))
@@ -150,8 +168,3 @@ def _select(norms: Tensor, indices: list[int]) -> Tensor:
 
 def have_one_real_type(tensors: Sequence[Tensor]) -> bool:
     return len(set(map(attrgetter("dtype"), tensors))) == 1 and not tensors[0].is_complex()
-
-
-def _torchs_norm(gradient: Tensor) -> Tensor:
-    norm: Tensor = vector_norm(gradient.detach(), dtype=torch.promote_types(gradient.dtype, torch.float32))
-    return norm
