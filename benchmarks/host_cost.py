@@ -12,15 +12,15 @@ from contextlib import ExitStack
 from functools import cache
 from statistics import median
 
-from tests.support.light_host import ENGINES, MODELS, join_fake_job, make_step
+from tests.support.light_host import ENGINES, EXTRAS, MODELS, join_fake_job, make_step
 
 # Some of paceline's work comes only in every 16th step, so a round is that long.
 STEPS_IN_A_ROUND = 16
 
 
 @cache
-def prepare_step(model, engine, clips, scales):
-    return make_step(join_fake_job(), model, engine, clips=clips, scales=scales)
+def prepare_step(model, engine, extras):
+    return make_step(join_fake_job(), model, engine, extras)
 
 
 def time_round(*settings):
@@ -31,13 +31,13 @@ def time_round(*settings):
     return 1000 * (time.perf_counter() - start) / STEPS_IN_A_ROUND
 
 
-def time_rounds(model, count, *loop):
+def time_rounds(model, count, extras):
     """Each engine has a process to itself, so that only paceline pays for its patches to torch."""
     fork = multiprocessing.get_context("fork")
     with ExitStack() as stack:
         pools = {engine: stack.enter_context(ProcessPoolExecutor(1, fork)) for engine in ENGINES}
         return [
-            {engine: pool.submit(time_round, model, engine, *loop).result() for engine, pool in pools.items()}
+            {engine: pool.submit(time_round, model, engine, extras).result() for engine, pool in pools.items()}
             for _ in range(1 + count)
         ][1:]
 
@@ -45,12 +45,13 @@ def time_rounds(model, count, *loop):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=50, help="the engines take turns, and the median counts")
-    parser.add_argument("--clip", action="store_true", help="call clip_grad_norm_ in every step")
-    parser.add_argument("--scale", action="store_true", help="use a GradScaler, as a loop in fp16 does")
+    for extra, meaning in EXTRAS.items():
+        parser.add_argument(f"--{extra}", action="store_true", help=f"in every step, {meaning}")
     arguments = parser.parse_args()
+    extras = tuple(extra for extra in EXTRAS if getattr(arguments, extra))
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # One core may be slower than another.
     for model in MODELS:
-        rounds = time_rounds(model, arguments.rounds, arguments.clip, arguments.scale)
+        rounds = time_rounds(model, arguments.rounds, extras)
         added = {engine: median(times[engine] - times["alone"] for times in rounds) for engine in ENGINES[1:]}
         print(f"{model}: a lone worker's step takes {median(times['alone'] for times in rounds):.1f} ms")
         for engine, milliseconds in added.items():

@@ -163,13 +163,13 @@ def test_one_rank_that_looks_alone_neither_hangs_nor_parts_the_replicas(how):
 def edit_one_gradient(run, when):
     """The edit must reach the norm, and must leave that of the bucket's other gradients as all ranks know it."""
     model, optimizer, net = run.start()
-    for step in range(STEPS):
+    for step in range(2 * STEPS):
         optimizer.zero_grad()
         run.backward(net)
-        if run.rank == step % 3:
+        if run.rank == step - 3:
             run.see(model[4].bias.grad.norm())
         for point, part in enumerate([model[2], model, model[0], model]):
-            if point == when:
+            if point == when and step in (3, 4, 5):
                 model[2].bias.grad.data.mul_(50)
             run.see(clip_grad_norm_(part.parameters(), 0.2 / (1 + point)))
         optimizer.step()

@@ -15,7 +15,7 @@ from paceline.comm import communicator, streams
 from paceline.engine import guard, overlap
 from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link, plan_for_a_slow_link
 from tests.engine.test_averaging import keep_an_average
-from tests.engine.test_clipping import clip, scale_the_loss
+from tests.engine.test_clipping import clip, edit_one_gradient, scale_groups_of_a_partly_frozen_model, scale_the_loss
 from tests.engine.test_equivalence import train_convolutions
 from tests.engine.test_gradients import accumulate, train_plainly, use_autocast, zero_gradients
 from tests.engine.test_models import Routed, follow_route, train_channels_last, train_checkpointed, train_model
@@ -47,10 +47,12 @@ LOOPS = {
     "no clipping": ((train_plainly,), {"max_grad_norm": 100.0}),
     "clipping": ((train_plainly,), {"max_grad_norm": 0.01}),
     "stock clipping": ((clip, "twice"), {}),
+    "edited between clippings": ((edit_one_gradient, 1), {}),
     "accumulation": ((accumulate, True), {}),
     "lasting gradients": ((zero_gradients, "optimizer", False, True), {}),
     "autocast": ((use_autocast,), {}),
     "scaler": ((scale_the_loss, True, False), {}),
+    "scaler with groups": ((scale_groups_of_a_partly_frozen_model, False), {}),
     "unused": ((follow_route, "different on every rank", True), {}),
     "lstm": ((train_model, "lstm"), {}),
     "channels last": ((train_channels_last,), {}),

@@ -27,6 +27,9 @@ BUDGETS = {
     ("ResNet-50", "fast link"): (18, 29, 10, 1, 6, 0, 800),
     ("GPT-2 medium", "deferred"): (45, 36, 46, 1, 34, 0, 1950),
     ("GPT-2 medium", "fast link"): (18, 36, 12, 1, 8, 0, 1000),
+    ("GPT-2 medium", "deferred", "accumulate", "scale", "clip"): (115, 37, 72, 2, 54, 0, 3700),
+    ("GPT-2 medium", "fast link", "accumulate", "scale", "clip"): (54, 37, 18, 2, 12, 0, 2100),
+    ("GPT-2 medium", "fast link", "log", "clip"): (360, 37, 18, 1, 11, 0, 3100),
 }
 
 
@@ -65,9 +68,10 @@ def count_in_one_step(cuda, step):
 def count_for_each_model():
     mock.patch.object(_torch, "backend_of", lambda group, _: group).start()  # so that the dispatcher sees collectives
     cuda, found = light_host.join_fake_job(), {}
-    for model, engine in BUDGETS:
-        alone, ours = (count_in_one_step(cuda, light_host.make_step(cuda, model, name)) for name in ("alone", engine))
-        found[model, engine] = tuple(ours[name] - alone[name] for name in COUNTED)
+    for model, engine, *extras in BUDGETS:
+        steps = (light_host.make_step(cuda, model, name, extras) for name in ("alone", engine))
+        alone, ours = (count_in_one_step(cuda, step) for step in steps)
+        found[model, engine, *extras] = tuple(ours[name] - alone[name] for name in COUNTED)
     return found
 
 

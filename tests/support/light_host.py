@@ -7,6 +7,7 @@ backward together, or a twentieth of that.
 """
 
 import math
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -26,6 +27,12 @@ WORLD_SIZE = 8
 BACKWARD_SECONDS = 0.06
 LOADS = {"deferred": 1.0, "fast link": 0.05}
 ENGINES = ("alone", "ddp", *LOADS)
+EXTRAS = {
+    "accumulate": "run a further backward under no_sync",
+    "scale": "use a GradScaler, as a loop in fp16 does",
+    "log": "compute each gradient's norm, before any clipping",
+    "clip": "call clip_grad_norm_",
+}
 
 
 def gpt2_medium():
@@ -117,8 +124,8 @@ def join_fake_job():
     return cuda
 
 
-def make_step(cuda, model_name, engine, *, clips=False, scales=False):
-    """A function that takes one training step. It `scales` the loss as a loop in fp16 does."""
+def make_step(cuda, model_name, engine, extras=()):
+    """A function that takes one training step, with some of `EXTRAS`."""
     make_model, make_optimizer = MODELS[model_name]
     net = model = Skeleton(make_model)
     weights = list(model.parameters())
@@ -130,15 +137,21 @@ def make_step(cuda, model_name, engine, *, clips=False, scales=False):
         )
     elif engine != "alone":
         paceline.parallelize(model, optimizer)
-    scaler = torch.amp.GradScaler("cpu", enabled=scales)
+    scaler = torch.amp.GradScaler("cpu", enabled="scale" in extras)
 
     def step():
         cuda.load = LOADS.get(engine)
+        if "accumulate" in extras:
+            with getattr(net, "no_sync", nullcontext)():
+                scaler.scale(net(None)).backward()
         loss = net(None)
         cuda.catch_up()
         scaler.scale(loss).backward()
-        if clips:
+        if "log" in extras or "clip" in extras:
             scaler.unscale_(optimizer)
+        if "log" in extras:
+            torch.stack([weight.grad.norm() for weight in weights])
+        if "clip" in extras:
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
