@@ -323,6 +323,35 @@ def test_a_forward_that_reads_a_buffer_written_differently_is_an_error(how, writ
     assert "the loop wrote to shift after backward" in failures[writer].message
 
 
+def transform_the_first_forward(run, how, writes):
+    model, optimizer, net = run.start(Shifted())
+
+    def with_shift(shift):
+        return torch.func.functional_call(model, {"shift": shift}, torch.ones(WIDTH))
+
+    for step in range(STEPS):
+        run.step(net, optimizer)
+        if writes:
+            model.shift += step
+        if how == "vmap":
+            run.see(torch.func.vmap(model)(run.batch()))
+        elif how == "grad":
+            run.see(torch.func.grad(lambda batch: model(batch).sum())(run.batch()))
+        elif how == "other buffers":
+            run.see(torch.func.vmap(with_shift)(run.batch()))
+        elif how == "inference":
+            with torch.inference_mode():
+                run.see(model(run.batch()))
+        else:
+            run.see(torch.jit.trace(model, run.batch(), check_trace=False).graph.str().count("aten::"))
+
+
+@pytest.mark.parametrize("how", ["vmap", "grad", "other buffers", "inference", "trace"])
+@pytest.mark.parametrize("writes", [False, True])
+def test_the_first_forward_to_use_the_buffers_may_be_transformed(how, writes):
+    check(transform_the_first_forward, how, writes, overlaps=None, note=...)
+
+
 def zero_through_a_kept_state_dict(run):
     model, optimizer, net = run.start()
     kept = model.state_dict()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import paceline
 from paceline.exchange import topology
@@ -32,6 +33,7 @@ EXTRAS = {
     "scale": "use a GradScaler, as a loop in fp16 does",
     "log": "compute each gradient's norm, before any clipping",
     "clip": "call clip_grad_norm_",
+    "average": "update a moving average of the model",
 }
 
 
@@ -130,6 +132,7 @@ def make_step(cuda, model_name, engine, extras=()):
     net = model = Skeleton(make_model)
     weights = list(model.parameters())
     optimizer = make_optimizer(weights)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn()) if "average" in extras else None
     if engine == "ddp":
         group = _ForDDP(WORLD_SIZE - 1, WORLD_SIZE)
         net = nn.parallel.DistributedDataParallel(
@@ -155,6 +158,8 @@ def make_step(cuda, model_name, engine, extras=()):
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
+        if average is not None:
+            average.update_parameters(model)
         optimizer.zero_grad()
 
     return step

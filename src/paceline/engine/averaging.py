@@ -85,16 +85,17 @@ def update_parameters(
 
 def _find_deferrable(pairs: Sequence[Pair]) -> dict[int, Tensor]:
     """The averages that a guard can cover, by their weight's `id`."""
-    averages = {id(weight): average for average, weight in pairs if _can_defer(average, weight)}
+    for average, _ in pairs:
+        guard.touch(average)
+    with guard.bypassed():
+        averages = {id(weight): average for average, weight in pairs if _can_defer(average, weight)}
     aliased = aliases.find_unguardable(list(averages.values()))
     return {key: average for key, average in averages.items() if id(average) not in aliased}
 
 
 def _can_defer(average: Tensor, weight: Tensor) -> bool:
-    guard.touch(average)
-    with guard.bypassed():
-        is_alike = (average.device, average.dtype, average.shape) == (weight.device, weight.dtype, weight.shape)
-        return is_alike and not _torch.count_cpp_references(average)
+    is_alike = (average.device, average.dtype, average.shape) == (weight.device, weight.dtype, weight.shape)
+    return is_alike and not _torch.count_cpp_references(average)
 
 
 def _update(rule: Rule, count: Tensor, pairs: list[Pair]) -> None:

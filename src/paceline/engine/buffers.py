@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from operator import attrgetter
 
 import torch
@@ -18,7 +17,7 @@ from paceline.engine.hooks import NextForward
 from paceline.engine.members import Members, are_identical
 from paceline.engine.metadata import BufferWrites
 from paceline.engine.overlap_warnings import reader_outside_forward
-from paceline.plan.buckets import ALIGNMENT_BYTES
+from paceline.engine.packing import PackedTensors
 
 Shapes = tuple[list[torch.Size], list[torch.dtype]]
 
@@ -34,9 +33,7 @@ class Buffers:
         self._follow_backward = follow_backward
         self._members, self._comm, self._channel = members, comm, channel
         self._shapes: Shapes = [], []
-        self._flat = torch.empty(0)
-        self._staged: list[Tensor] = []
-        self._dtype_masks: list[list[bool]] = []
+        self._shared = PackedTensors([], comm.device)
         self._work: Work | None = None
         self._awaiting: list[Tensor] = []
         self._sent_ahead: list[Tensor] = []
@@ -112,12 +109,10 @@ class Buffers:
         if not buffers or self._comm.world_size == 1:
             return False
         if shapes != self._shapes:
-            self._shapes = shapes
-            self._stage(buffers)
+            self._shapes, self._shared = shapes, PackedTensors(buffers, self._comm.device)
         if self._comm.rank == 0:
-            with torch.no_grad():
-                self._copy(self._staged, buffers)
-        flat = self._flat
+            self._shared.copy_from(buffers)
+        flat = self._shared.flat
         self._work = self._channel.submit(lambda group: group.broadcast(flat))
         return True
 
@@ -128,11 +123,6 @@ class Buffers:
             self._watch_for_forward()
         guard.guard(self._awaiting, self.expect_use)
 
-    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """A GPU copies a list in one kernel only if all its tensors have one type."""
-        for chosen in self._dtype_masks:
-            _torch.foreach_copy(list(compress(targets, chosen)), list(compress(sources, chosen)))
-
     def _adopt(self) -> None:
         if not (buffers := self._awaiting):
             return
@@ -141,9 +131,7 @@ class Buffers:
         self._awaiting = []
         guard.lift(buffers)
         if self._comm.rank:
-            # Unseen by autograd, so that a graph which saved a buffer can still run backward again.
-            with torch.inference_mode(), _torch.without_version_counting():
-                self._copy(buffers, self._staged)
+            self._shared.copy_to(buffers)
 
     def _watch_for_forward(self) -> None:
         # Compiled code would be compiled again whenever the hook came or went.
@@ -151,15 +139,16 @@ class Buffers:
             self._next_forward.watch()
 
     def _measure_writes(self, module: nn.Module) -> None:
-        if not self._members.includes(module):
+        # A transform or a trace would take in the comparison too, so that waits for an ordinary forward.
+        if not self._members.includes(module) or _torch.is_transforming() or torch.jit.is_tracing():
             return
         self.stop_watching()
-        named = self._members.named_buffers()
-        if shapes_of(list(named.values())) != self._shapes:
+        buffers = self._members.buffers()
+        if shapes_of(buffers) != self._shapes or not (written := self._shared.find_differing(buffers)):
             return
-        for (name, buffer), shared in zip(named.items(), self._staged, strict=True):
-            if torch.equal(buffer, shared):
-                continue
+        names = list(self._members.named_buffers())
+        for position in written:
+            name, buffer, shared = names[position], buffers[position], self._shared.parts[position]
             (now, norm), (before, earlier_norm) = summarise(buffer).tolist(), summarise(shared).tolist()
             self._change += (now - before) / (max(norm, earlier_norm) or 1.0)
             self._written[name] = buffer
@@ -167,17 +156,6 @@ class Buffers:
                 self._read.append(name)
             else:
                 guard.guard([buffer], partial(_note_read, self._read, name))
-
-    @torch.inference_mode(False)  # A first forward may be an evaluation.
-    def _stage(self, buffers: Sequence[Tensor]) -> None:
-        sizes_bytes = [buffer.nbytes + -buffer.nbytes % ALIGNMENT_BYTES for buffer in buffers]
-        self._flat = torch.zeros(sum(sizes_bytes), dtype=torch.uint8, device=self._comm.device)
-        self._staged = [
-            part[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
-            for part, buffer in zip(self._flat.split(sizes_bytes), buffers, strict=True)
-        ]
-        dtypes = [buffer.dtype for buffer in buffers]
-        self._dtype_masks = [[own == kind for own in dtypes] for kind in set(dtypes)]
 
 
 def _note_read(read: list[str], name: str, _buffer: Tensor) -> None:
