@@ -26,6 +26,7 @@ BUDGETS = {
     ("ResNet-50", "deferred"): (42, 29, 38, 1, 34, 0, 1550),
     ("ResNet-50", "fast link"): (18, 29, 10, 1, 6, 0, 800),
     ("ResNet-50", "fast link", "average"): (24, 29, 10, 1, 6, 0, 870),
+    ("ResNet-50", "fast link", "early"): (56, 29, 38, 1, 36, 0, 11200),
     ("GPT-2 medium", "deferred"): (45, 36, 46, 1, 34, 0, 1950),
     ("GPT-2 medium", "fast link"): (18, 36, 12, 1, 8, 0, 1000),
     ("GPT-2 medium", "deferred", "accumulate", "scale", "clip"): (115, 37, 72, 2, 54, 0, 3700),

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from paceline.engine import safety
 from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_mlp, train
 from tests.support.ranks import on_ranks, outcomes_on_ranks
 
@@ -321,6 +323,21 @@ def test_the_loop_may_write_buffers(how):
 def test_a_forward_that_reads_a_buffer_written_differently_is_an_error(how, writer):
     failures = outcomes_on_ranks(2, train, "paceline", write_buffers_after_step, (how,))
     assert "the loop wrote to shift after backward" in failures[writer].message
+
+
+def read_weights_and_then_stop(run):
+    model, optimizer, net = run.start()
+    with mock.patch.object(safety, "warn_of_reader", wraps=safety.warn_of_reader) as probe:
+        for _ in range(50):
+            run.step(net, optimizer)
+            run.see(*model.parameters())
+    assert probe.call_count <= 18 * len(list(model.parameters()))
+    for _ in range(20):
+        run.step(net, optimizer)
+
+
+def test_a_loop_that_keeps_reading_weights_is_probed_rarely_and_gets_the_overlap_once_it_stops():
+    check(read_weights_and_then_stop, overlaps="some", note="reads weights or optimizer state after step()")
 
 
 def transform_the_first_forward(run, how, writes):

@@ -33,6 +33,7 @@ EXTRAS = {
     "scale": "use a GradScaler, as a loop in fp16 does",
     "log": "compute each gradient's norm, before any clipping",
     "clip": "call clip_grad_norm_",
+    "early": "let paceline update weights during backward",
     "average": "update a moving average of the model",
 }
 
@@ -139,7 +140,7 @@ def make_step(cuda, model_name, engine, extras=()):
             model, process_group=group, bucket_cap_mb=25 / SHRINK, init_sync=False
         )
     elif engine != "alone":
-        paceline.parallelize(model, optimizer)
+        paceline.parallelize(model, optimizer, update_in_backward="early" in extras)
     scaler = torch.amp.GradScaler("cpu", enabled="scale" in extras)
 
     def step():

@@ -1,16 +1,19 @@
 """Knows which weights are read only in ways that the guard sees. No other weight's update may be deferred."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
 
-from paceline import _torch
+from paceline import _torch, telemetry
 from paceline._torch import checks, patches
 from paceline.engine import aliases, guard
 from paceline.engine.overlap_warnings import OverlapWarnings, warn_of_reader
 from paceline.errors import PacelineError
+
+# A weight that the loop reads after every step() fails each probe, which costs time. After some, it is probed rarely.
+_FAILED_PROBES, _STEPS_BETWEEN_RARE_PROBES = 16, 17  # The prime keeps out of time with a loop's own periods.
 
 
 class DeferralSafety:
@@ -21,6 +24,7 @@ class DeferralSafety:
         self._indices = frozenset(range(len(parameters)))
         self._probed: set[int] = set()
         self._verified: set[int] = set()
+        self._failures: Counter[int] = Counter()
         self._hidden: set[int] = set()  # read by code that the guard cannot see
         self._unread: set[int] = set()  # still guarded when this backward began
         self._in_state_dicts: dict[int, list[Tensor]] = {}
@@ -36,11 +40,8 @@ class DeferralSafety:
 
     def choose_safe(self, states: Mapping[int, Collection[Tensor]], *, explain: bool) -> list[int]:
         """Of these parameters, each with its optimizer state, those whose every reader would wait for an update."""
-        tensors = [*self._parameters, *(tensor for state in states.values() for tensor in state)]
         self._in_state_dicts = self._find_in_state_dicts()
-        guardable = [alias for own in self._in_state_dicts.values() for alias in own]
-        aliased = aliases.find_unguardable(tensors, own_aliases=guardable) if self._verified else set()
-        safe = []
+        aliased, safe = self._find_aliased(states) if self._verified else set(), []
         for index in filter(self._verified.__contains__, states):
             parameter = self._parameters[index]
             if not aliases.is_held_by_cpp(parameter) and aliased.isdisjoint(map(id, (parameter, *states[index]))):
@@ -57,10 +58,14 @@ class DeferralSafety:
 
     def begin_probes(self) -> None:
         """Call at the end of `step()`."""
-        for index in sorted(self._indices - self._verified - self._hidden):
+        due = self._indices - self._verified - self._hidden
+        if due and telemetry.steps % _STEPS_BETWEEN_RARE_PROBES:
+            due -= {index for index, count in self._failures.items() if count >= _FAILED_PROBES}
+        for index in sorted(due):
             if guard.can_be_guarded(parameter := self._parameters[index]):
                 if parameter.requires_grad:
-                    guard.guard([parameter], partial(_verify_if_in_forward, self._verified, index, self._warnings))
+                    on_touch = partial(_verify_if_in_forward, self._verified, self._failures, index, self._warnings)
+                    guard.guard([parameter], on_touch)
                     self._probed.add(index)
             elif parameter.requires_grad and checks.support().guards and not _torch.is_compiled(parameter):
                 self._warnings.warn_once(
@@ -86,6 +91,15 @@ class DeferralSafety:
             self._hidden.add(index)
             self._warnings.warn_once(f"{cause}, so step() waits to update it.", topic="hidden")
 
+    def _find_aliased(self, states: Mapping[int, Collection[Tensor]]) -> set[int]:
+        """The ids of those that cannot be guarded, among these parameters and their state."""
+        guardable = [alias for own in self._in_state_dicts.values() for alias in own]
+        of_states = [tensor for state in states.values() for tensor in state]
+        if not aliases.find_unguardable([*map(self._parameters.__getitem__, states), *of_states], guardable):
+            return set()
+        # What shares their memory may be only other parameters, as in an LSTM.
+        return aliases.find_unguardable([*self._parameters, *of_states], guardable)
+
     def _find_in_state_dicts(self) -> dict[int, list[Tensor]]:
         """A loop may keep its last checkpoint. Those aliases of the weights can be guarded, since they are known."""
         by_storage = defaultdict(list)
@@ -100,6 +114,10 @@ class DeferralSafety:
             }
 
 
-def _verify_if_in_forward(verified: set[int], index: int, warnings: OverlapWarnings, _weight: Tensor) -> None:
-    if not warn_of_reader(warnings):
+def _verify_if_in_forward(
+    verified: set[int], failures: Counter[int], index: int, warnings: OverlapWarnings, _weight: Tensor
+) -> None:
+    if warn_of_reader(warnings):
+        failures[index] += 1
+    else:
         verified.add(index)
