@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, compress
+from itertools import compress
 
 import numpy as np
 import torch
@@ -40,8 +40,8 @@ class PackedTensors:
         self._scratch.copy_from(tensors)
         differs = self._scratch.flat.view(torch.int64) != self.flat.view(torch.int64)
         blocks = differs.view(-1, ALIGNMENT_BYTES // torch.int64.itemsize).any(1).cpu().numpy()
-        ends_bytes = list(accumulate(self._sizes_bytes))
-        return np.unique(np.searchsorted(ends_bytes, blocks.nonzero()[0] * ALIGNMENT_BYTES, side="right")).tolist()
+        owners = np.searchsorted(np.cumsum(self._sizes_bytes), np.flatnonzero(blocks) * ALIGNMENT_BYTES, side="right")
+        return list(map(int, np.unique(owners)))
 
     @cached_property
     def _scratch(self) -> "PackedTensors":
