@@ -11,8 +11,19 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 import paceline
 from paceline.codecs.codec import CODECS
+from paceline.engine import registry
 from paceline.exchange.all_reduce import ShareMessages
-from tests.engine.harness import STEPS, WIDTH, Run, check, give_each_rank_a_host, make_mlp, make_sgd, pair_the_ranks
+from tests.engine.harness import (
+    STEPS,
+    WIDTH,
+    Run,
+    check,
+    give_each_rank_a_host,
+    make_mlp,
+    make_sgd,
+    pair_the_ranks,
+    train,
+)
 from tests.engine.test_gradients import train_plainly
 from tests.engine.test_models import ROUTES, Routed
 from tests.support.ranks import on_ranks
@@ -158,6 +169,50 @@ def look_on_one_rank(run, how):
 @pytest.mark.parametrize("how", ["gradients", "synchronize", "norm"])
 def test_one_rank_that_looks_alone_neither_hangs_nor_parts_the_replicas(how):
     check(look_on_one_rank, how, world_size=3, held=False, overlaps=None, note=...)
+
+
+def clip_by_maximum_after_scalings(run, dtype):
+    model, optimizer, net = run.start(nn.Linear(WIDTH, WIDTH).to(dtype))
+    for _ in range(30):
+        optimizer.zero_grad()
+        run.backward(net, batch=5 * run.batch().to(dtype))
+        if run.rank == 1:
+            model.weight.grad.norm()
+        clip_grad_norm_(model.parameters(), 1.1)
+        for limit in 0.13, 0.07:
+            clip_grad_norm_(model.weight, limit, "inf")
+        optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_maximum_has_the_same_bits_whether_or_not_the_gradient_was_read(dtype):
+    first, second = on_ranks(2, train, "paceline", clip_by_maximum_after_scalings, (dtype,), None, False)
+    assert all(map(torch.equal, first.weights, second.weights))
+
+
+def list_what_torch_is_given(change):
+    """A GPU sums a list and a vector in different orders, so all ranks must give torch the same form."""
+    run, lists = Run("paceline", {}), []
+    model, optimizer, net = run.start()
+    for _ in range(3):
+        optimizer.zero_grad()
+        run.backward(net)
+        if run.rank == 1:
+            model[4].bias.grad.norm()
+        if change == "zero":
+            model[4].weight.grad.zero_()
+        else:
+            clip_grad_value_(model[4].weight, 100.0)
+        given = registry.engine_of(model).step.norms.replace(gradients_of(model), 2.0)
+        lists.append([tensor.tolist() for tensor in given])
+        optimizer.step()
+    return lists
+
+
+@pytest.mark.parametrize("change", ["zero", "clamp"])
+def test_all_ranks_give_torch_the_same_norms_after_a_change(change):
+    first, second = on_ranks(2, list_what_torch_is_given, change)
+    assert first == second
 
 
 def edit_one_gradient(run, when):

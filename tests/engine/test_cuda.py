@@ -191,6 +191,42 @@ def read_on_a_second_stream(run):
         run.see(first_touch)
 
 
+def read_gradients_on_two_streams(run, how):
+    """Paceline scales, zeroes and measures gradients later than the loop expects, on whichever stream comes first."""
+    model, optimizer, net = run.start()
+    cuda = streams.cuda_for(run.device) or FakeCuda()
+    side = cuda.Stream()
+
+    def read_on_the_side():
+        with cuda.stream(side):
+            run.see(model[0].weight.grad)
+
+    for step in range(STEPS + 2):
+        optimizer.zero_grad()
+        run.backward(net)
+        if how == "logged" and step == 4:
+            side.wait_stream(cuda.current_stream())
+            read_on_the_side()
+            for parameter in model.parameters():
+                if parameter is not model[0].weight:
+                    parameter.grad.mul_(0.5)
+            cuda.current_stream().wait_stream(side)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        side.wait_stream(cuda.current_stream())
+        if how == "clipped" and step == 4:
+            read_on_the_side()
+        optimizer.step()
+        if how == "stepped" and step == 4:
+            with cuda.stream(side):
+                run.see(*(parameter.grad for parameter in model.parameters()))
+        if how == "zeroed" and step == 4:
+            optimizer.zero_grad(set_to_none=False)
+            side.wait_stream(cuda.current_stream())
+            read_on_the_side()
+            run.see(model[0].weight.grad)
+        cuda.current_stream().wait_stream(side)
+
+
 @pytest.mark.parametrize("prepare", [pytest.param(share_the_card_over_gloo, marks=on_a_gpu)])
 def test_a_second_stream_reads_updated_weights(prepare):
     check(read_on_a_second_stream, prepare=prepare, job={"gpu": True}, overlaps=None, note=...)

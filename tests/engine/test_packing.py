@@ -1,3 +1,4 @@
+import gc
 import math
 
 import pytest
@@ -37,3 +38,10 @@ def test_a_change_to_either_end_of_a_tensor_is_found_in_that_tensor_alone(change
 @pytest.mark.parametrize("tensors", [[], [torch.zeros(0)]])
 def test_no_values(tensors):
     assert pack(tensors).find_differing(tensors) == []
+
+
+def test_no_further_copy_of_large_tensors_is_kept():
+    packed = pack(tensors := [torch.zeros(2**21 + 16)])
+    packed.find_differing(tensors)
+    copies = [found for found in gc.get_objects() if type(found) is torch.Tensor and found.shape == packed.flat.shape]
+    assert len(copies) == 1

@@ -369,6 +369,37 @@ def test_the_first_forward_to_use_the_buffers_may_be_transformed(how, writes):
     check(transform_the_first_forward, how, writes, overlaps=None, note=...)
 
 
+def write_apart_before_a_transform(run, how):
+    model, optimizer, net = run.start(Shifted())
+    for _ in range(STEPS):
+        with torch.autograd.forward_ad.dual_level():
+            run.step(vmap(net) if how == "vmap" else net, optimizer)
+        model.shift += run.rank
+
+
+@pytest.mark.parametrize("how", ["vmap", "forward mode"])
+def test_a_transformed_forward_that_reads_a_buffer_written_differently_is_an_error(how):
+    failures = outcomes_on_ranks(2, train, "paceline", write_apart_before_a_transform, (how,))
+    assert "the loop wrote to shift after backward" in failures[1].message
+
+
+def update_statistics_in_two_forwards(run, how):
+    model, optimizer, net = run.start(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+    for _ in range(STEPS):
+        if how == "trace":
+            torch.jit.trace(model, run.batch(), check_trace=False)
+        else:
+            with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+                model(run.batch())
+        run.step(net, optimizer)
+        model[1].running_mean.norm()
+
+
+@pytest.mark.parametrize("how", ["trace", "forward mode"])
+def test_what_a_transformed_forward_writes_does_not_count_as_the_loops(how):
+    check(update_statistics_in_two_forwards, how, overlaps=None, note=...)
+
+
 def zero_through_a_kept_state_dict(run):
     model, optimizer, net = run.start()
     kept = model.state_dict()

@@ -25,7 +25,7 @@ from tests.engine.harness import (
 )
 from tests.engine.test_clipping import clip
 from tests.engine.test_cuda import LOOPS as ON_ANY_GPU
-from tests.engine.test_cuda import read_on_a_second_stream
+from tests.engine.test_cuda import read_gradients_on_two_streams, read_on_a_second_stream
 from tests.engine.test_ddp import use_buffers
 from tests.engine.test_embeddings import look_up, train_tied
 from tests.engine.test_equivalence import train_convolutions
@@ -99,9 +99,14 @@ def use_the_store(run):
 # These wait only so that a time can be read.
 FOR_STOPWATCHES = {"synchronize", "GradientSync._send_metadata"}
 LOSSY = {"compression": "int4"}
+ON_TWO_STREAMS = {
+    f"two streams, {how}": ((read_gradients_on_two_streams, how), {})
+    for how in ("logged", "clipped", "stepped", "zeroed")
+}
 ON_NCCL = {
     **ON_ANY_GPU,
     "second stream": ((read_on_a_second_stream,), {}),
+    **ON_TWO_STREAMS,
     "optimizer state": ((read_the_optimizers_state,), {}),
     "kept gradients": ((keep_gradients, "alias"), {}),
     "aliased gradients": ((read_gradients_through_aliases, True), {}),
@@ -131,9 +136,11 @@ USING_GRADIENTS = {
     "penalty": ((test_gradients.penalise_the_gradient,), {}),
     "codec": ((train_plainly,), LOSSY),
 }
-ON_A_FAST_LINK = USING_GRADIENTS | {
-    name: ON_NCCL[name] for name in (*ON_ANY_GPU, "second stream", "kept gradients", "tied", "factors", "wrapper")
-}
+ON_A_FAST_LINK = (
+    USING_GRADIENTS
+    | ON_TWO_STREAMS
+    | {name: ON_NCCL[name] for name in (*ON_ANY_GPU, "second stream", "kept gradients", "tied", "factors", "wrapper")}
+)
 ON_A_FULL_GPU = {name: ON_NCCL[name] for name in ("convolutions", "many steps", "second stream", "tied")}
 
 

@@ -11,8 +11,8 @@ import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -44,6 +44,7 @@ without_torch_function: Callable[[], AbstractContextManager[Any]] = _private(
 )
 with_torch_function: Callable[[], AbstractContextManager[Any]] = _private("_C._EnableTorchFunction", nullcontext)
 without_version_counting: Callable[[], AbstractContextManager[Any]] = _private("_C._AutoDispatchBelowADInplaceOrView")
+belongs_to_transform: Callable[[Tensor], bool] = _private("_C._functorch.is_functorch_wrapped_tensor")
 foreach_zero: Callable[[list[Tensor]], None] = _private("_foreach_zero_")
 foreach_copy: Callable[[list[Tensor], list[Tensor]], None] = _private("_foreach_copy_")
 foreach_mul: Callable[[list[Tensor], Tensor], None] = _private("_foreach_mul_")
@@ -215,6 +216,18 @@ will_run_node: Callable[[Any], bool] = _private("_C._will_engine_execute_node")
 call_when_task_ends: Callable[[Callable[[], object]], None] = _private(
     "autograd.Variable._execution_engine.queue_callback"
 )
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Neither `torch.func` nor `torch.jit.trace` sees what the block does."""
+    trace, set_trace = torch._C._get_tracing_state(), _private("_C._set_tracing_state")
+    set_trace(None)
+    try:
+        with torch._C._DisableFuncTorch():
+            yield
+    finally:
+        set_trace(trace)
 
 
 def is_transforming() -> bool:

@@ -92,8 +92,8 @@ class Work:
             self._wait_for_host()
         if (home := self.submitted.stream) is not None:
             # Only the first use of a tensor waits, so every stream that may read the result later must wait now.
-            others = (stream for stream in patches.cuda_streams - _own_streams if stream.device == home.device)
-            for stream in {home, streams.cuda_for(home.device).current_stream(home.device), *others}:
+            current = streams.cuda_for(home.device).current_stream(home.device)
+            for stream in {home, current, *_programs_streams(home.device)}:
                 self.ended.precede(stream)
         self._awaited.number = max(self._awaited.number, self._number)
 
@@ -110,6 +110,18 @@ def wait_for_all(works: Iterable[Work]) -> None:
     """The latest first, since on a GPU that covers all earlier tasks of its executor."""
     for work in sorted(works, key=_number_of, reverse=True):
         work.wait()
+
+
+def precede_other_streams(device: torch.device) -> None:
+    """For work of paceline's that is now on the current stream, which the program cannot know to wait for."""
+    if (cuda := streams.cuda_for(device)) and (others := _programs_streams(device) - {cuda.current_stream(device)}):
+        event = DeviceEvent(device, timed=False)
+        for stream in others:
+            event.precede(stream)
+
+
+def _programs_streams(device: torch.device) -> set[Any]:
+    return {stream for stream in patches.cuda_streams - _own_streams if stream.device == device}
 
 
 def finish_within(works: Iterable[Work], seconds: float) -> bool:

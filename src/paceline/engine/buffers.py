@@ -38,7 +38,7 @@ class Buffers:
         self._awaiting: list[Tensor] = []
         self._sent_ahead: list[Tensor] = []
         self._asking_rank_0: HostChannel | None = None
-        self._next_forward = NextForward(self._measure_writes)
+        self._next_forward = NextForward(self._before_forward)
         self._forward_is_due = False
         self._written: dict[str, Tensor] = {}
         self._change = 0.0
@@ -138,15 +138,21 @@ class Buffers:
         if self._follow_backward and not _torch.has_compiled():
             self._next_forward.watch()
 
-    def _measure_writes(self, module: nn.Module) -> None:
-        # A transform or a trace would take in the comparison too, so that waits for an ordinary forward.
-        if not self._members.includes(module) or _torch.is_transforming() or torch.jit.is_tracing():
-            return
-        self.stop_watching()
+    def _before_forward(self, module: nn.Module) -> None:
+        if self._members.includes(module):
+            self.stop_watching()
+            with _torch.outside_transforms():
+                self._measure_writes()
+
+    def _measure_writes(self) -> None:
         buffers = self._members.buffers()
-        if shapes_of(buffers) != self._shapes or not (written := self._shared.find_differing(buffers)):
+        if shapes_of(buffers) != self._shapes:
             return
-        names = list(self._members.named_buffers())
+        if any(map(_torch.belongs_to_transform, buffers)):  # `functional_call` has put them in the buffers' places.
+            pairs = zip(buffers, self._shared.parts, strict=True)
+            buffers = [shared if _torch.belongs_to_transform(buffer) else buffer for buffer, shared in pairs]
+        written = self._shared.find_differing(buffers)
+        names = list(self._members.named_buffers()) if written else []
         for position in written:
             name, buffer, shared = names[position], buffers[position], self._shared.parts[position]
             (now, norm), (before, earlier_norm) = summarise(buffer).tolist(), summarise(shared).tolist()

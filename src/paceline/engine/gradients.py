@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline._torch import checks
-from paceline.comm.executor import Work, wait_for_all
+from paceline.comm.executor import Work, precede_other_streams, wait_for_all
 from paceline.engine import aliases, guard
 from paceline.engine.metadata import NO_GRADIENT, StepMetadata
 from paceline.engine.norms import GradientNorms
@@ -220,6 +220,7 @@ class PendingGradients:
                 # The whole bucket has arrived, and following each gradient apart would take many kernels.
                 others = [self.guarded[index] for index in self.layout.buckets[number].members if index in self.guarded]
                 self._norms.before_read([gradient, *guard.find_guarded_with(gradient, others)])
+                precede_other_streams(gradient.device)
             return
         name = next(self.layout.names[index] for index, other in self.guarded.items() if other is gradient)
         raise PacelineError(

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from paceline import _torch
 from paceline._torch import checks
+from paceline.comm.executor import precede_other_streams
 
 OnTouch = Callable[[Tensor], object]
 Operation = Callable[[list[Tensor]], object]
@@ -99,11 +100,8 @@ def _on_operator(func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] 
     if func in _METADATA:
         with bypassed():
             return func(*args, **kwargs)
-    if func is Tensor.zero_:
-        return touch(args[0]).zero_() if _queue_zeroing([args[0]]) else args[0]
-    if func is _torch.foreach_zero:
-        if rest := _queue_zeroing(args[0]):
-            func(list(map(touch, rest)))
+    if func is Tensor.zero_ or func is _torch.foreach_zero:
+        _zero_later(list(_find_tensors(args)))
         return args[0]
     for tensor in _find_tensors((args, kwargs)):
         touch(tensor)
@@ -130,14 +128,14 @@ class SharedGuard:
     """Like `guard`, but the first touch lifts the guards of all the tensors, for as long as this object is held."""
 
     def __init__(self, tensors: Sequence[Tensor], on_touch: OnTouch) -> None:
-        self._tensors = tensors
-        guard(tensors, partial(self._on_touch, weakref.ref(self), on_touch))
+        self._tensors, self._callback = tensors, partial(self._on_touch, weakref.ref(self), on_touch)
+        guard(tensors, self._callback)
 
     @staticmethod
     def _on_touch(reference: "weakref.ref[SharedGuard]", on_touch: OnTouch, tensor: Tensor) -> None:
         on_touch(tensor)
         if (self := reference()) is not None:
-            lift(find_guarded_with(tensor, self._tensors))
+            lift(_find_guarded_by(self._callback, self._tensors))
 
 
 def is_guarded(tensor: Tensor) -> bool:
@@ -150,8 +148,11 @@ def are_guarded(tensors: Iterable[Tensor]) -> bool:
 
 def find_guarded_with(tensor: Tensor, others: Iterable[Tensor]) -> list[Tensor]:
     """Those that got their present guard in the same call as `tensor`."""
-    on_touch = tensor.__dict__.get("_on_touch")
-    return [other for other in others if other.__dict__.get("_on_touch") is on_touch] if on_touch else []
+    return _find_guarded_by(on_touch, others) if (on_touch := tensor.__dict__.get("_on_touch")) else []
+
+
+def _find_guarded_by(on_touch: OnTouch, tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.__dict__.get("_on_touch") is on_touch]
 
 
 def is_untouched(tensor: Tensor) -> bool:
@@ -218,17 +219,16 @@ def lift(tensors: Iterable[Tensor]) -> None:
                     queues.append((tensor, attributes.pop("_queued")))
         if queues:
             apply_queued(queues)
+            precede_other_streams(queues[0][0].device)
 
 
-def _queue_zeroing(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Returns those that must be zeroed now.
-
-    `zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap.
-    """
+def _zero_later(tensors: Sequence[Tensor]) -> None:
+    """`zero_grad(set_to_none=False)` comes right after `step()`, and waiting there would end the overlap."""
     with bypassed():
         later = {id(t): t for t in tensors if "_is_gradient" in vars(t) and not t.requires_grad}
     queue(later.values(), _torch.foreach_zero)
-    return [tensor for tensor in tensors if id(tensor) not in later]
+    if rest := [touch(tensor) for tensor in tensors if id(tensor) not in later]:
+        _torch.foreach_zero(rest)
 
 
 def _find_tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -14,11 +14,10 @@ from operator import attrgetter, is_not
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from paceline import _torch
 from paceline.engine import guard
-from paceline.engine.read_gradients import ReadGradients
+from paceline.engine.read_gradients import Factors, ReadGradients
 from paceline.exchange.norms import SharedNorms
 
 
@@ -37,9 +36,6 @@ class GradientNorms:
 
     def __init__(self, shared: SharedNorms | None, gradients: Mapping[int, Tensor | None], asked: set[float]) -> None:
         self._shared, self._given, self._asked = shared, gradients, asked
-        self._unknown: set[int] = set()
-        # For each gradient that has been read. Another's factors are in its queue.
-        self._factors: dict[int, list[Tensor]] = {}
         self._read: dict[int, ReadGradients] = {}
 
     @cached_property
@@ -69,18 +65,15 @@ class GradientNorms:
         if not self.follows_reads:
             return
         indices = (index for index in map(self._indices.get, map(id, gradients)) if index is not None)
-        new = {index: self._gradients[index] for index in indices if index not in self._factors}
-        for index, gradient in new.items():
-            if (factors := _find_pending_factors([gradient])) is None and guard.is_guarded(gradient):
-                self._unknown.add(index)
-            self._factors[index] = factors or []
+        new = {index: self._gradients[index] for index in indices if index not in self._read}
+        factors = {index: _find_pending_factors([g]) if guard.is_guarded(g) else () for index, g in new.items()}
         guard.lift(new.values())
         by_type = defaultdict[torch.dtype, dict[int, Tensor]](dict)
         for index, gradient in new.items():
             if not gradient.is_complex():
                 by_type[gradient.dtype][index] = gradient
         for alike in by_type.values():
-            self._read |= dict.fromkeys(alike, ReadGradients(alike))
+            self._read |= dict.fromkeys(alike, ReadGradients(alike, factors))
 
     def replace(self, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
         """Tensors with the same total norm. A scalar takes the place of each gradient whose norm is known.
@@ -89,59 +82,68 @@ class GradientNorms:
         """
         if not any(map(self.includes, tensors)) or (norms := self._ask(order)) is None:
             return list(tensors)
-
-        @cache
-        def scaled(dtype: torch.dtype, *factors: Tensor) -> tuple[Tensor, ...]:
-            return math.prod(factors, start=norms).to(dtype).unbind()
-
-        @cache
-        def corrected(read: ReadGradients, dtype: torch.dtype) -> dict[int, Tensor]:
-            return read.correct([scaled(dtype, *self._factors[index])[index] for index in read.indices])
-
-        def stand_in(tensor: Tensor) -> Tensor:
-            index = self._indices.get(id(tensor))
-            if index is None or index in self._unknown or tensor.is_complex():
-                return tensor
-            if index in self._read:  # A maximum is the same however it is found.
-                return corrected(self._read[index], tensor.dtype)[index] if order == 2 else tensor
-            factors = _find_pending_factors([tensor])
-            return tensor if factors is None else scaled(tensor.dtype, *factors)[index]
-
         with guard.bypassed():
             are_alike = self.includes_all(tensors) and have_one_real_type(tensors)
             if are_alike and (factors := _find_pending_factors(tensors)) is not None:  # the usual case
-                return [_select(math.prod(factors, start=norms), self._indices_of(tensors)).to(tensors[0].dtype)]
-            replaced = list(map(stand_in, tensors))
+                return [_select(_scale(norms, order, tensors[0].dtype, factors), self._indices_of(tensors))]
+            known = self._find_each([t for t in tensors if id(t) in self._indices and not t.is_complex()], norms, order)
+            replaced = [known.get(id(tensor), tensor) for tensor in tensors]
             are_known = all(map(is_not, replaced, tensors)) and have_one_real_type(replaced)
             return [torch.stack(replaced)] if are_known else replaced
 
     def probe_finite(self, gradients: Sequence[Tensor]) -> Tensor:
-        """A scalar that is finite if all of their values are."""
+        """A scalar that is finite if all of their values are. They have one type."""
         norms = self._ask(2.0)
         if norms is not None and (factors := _find_pending_factors(gradients)) is not None:  # the usual case
-            return (_select(math.prod(factors, start=norms), sorted(self._indices_of(gradients))) * 0).sum()
+            in_order = sorted(self._indices_of(gradients))  # which is the quickest to select
+            return (_select(math.prod(factors, start=norms), in_order) * 0).sum()
         known = () if norms is None else norms.unbind()
-        probes = [torch.zeros((), dtype=torch.float64, device=gradients[0].device)]
+        probes, others = [torch.zeros((), dtype=torch.float64, device=gradients[0].device)], []
         for index, gradient in zip(self._indices_of(gradients), gradients, strict=True):
             if known and (factors := _find_pending_factors([gradient])) is not None:
                 probes += [known[index], *map(Tensor.double, factors)]
             elif gradient.numel():
-                probes.append(vector_norm(gradient, math.inf).double())
+                others.append(guard.touch(gradient))
+        if others:
+            probes.append(torch.stack(list(_torch.foreach_norm(others, math.inf, others[0].dtype))).max().double())
         return (torch.stack(probes) * 0).sum()
 
     def scale(self, gradients: Sequence[Tensor], factor: Tensor) -> None:
         """Multiply them by a scalar, which must not change afterwards."""
-        indices = list(filter(self._read.__contains__, self._indices_of(gradients))) if self._read else []
         with ExitStack() as stack:
-            for read in dict.fromkeys(map(self._read.__getitem__, indices)):
-                stack.enter_context(read.allowing_change())
+            for read, indices in self._group_read(gradients).items():
+                stack.enter_context(read.scaling(indices, factor))
             guard.queue(gradients, _Scaling(factor))
-        for index in indices:
-            self._factors[index].append(factor)
 
     def clamp(self, gradients: Sequence[Tensor], limit: float) -> None:
         guard.queue(gradients, lambda tensors: _torch.foreach_clamp(tensors, -limit, limit))
-        self._unknown.update(self._indices_of(gradients))
+        for read, indices in self._group_read(gradients).items():
+            read.note_changes(indices)
+
+    def _find_each(self, gradients: Sequence[Tensor], norms: Tensor, order: float) -> dict[int, Tensor]:
+        """The gradients' norms by their `id`. A maximum of one that has been read is left to torch."""
+
+        @cache
+        def scaled(dtype: torch.dtype, *factors: Tensor) -> tuple[Tensor, ...]:
+            return _scale(norms, order, dtype, factors).unbind()
+
+        by_index = dict(zip(self._indices_of(gradients), gradients, strict=True))
+        for index, gradient in by_index.items():
+            if index not in self._read and _find_pending_factors([gradient]) is None:
+                guard.touch(gradient)  # so that it is measured as on a rank that had read it already
+        found: dict[int, Tensor] = {}
+        for read in self._group_read(gradients) if order == 2 else ():
+            found |= read.find_norms(scaled)
+        for index, gradient in by_index.items():
+            if index not in self._read and (factors := _find_pending_factors([gradient])) is not None:
+                found[index] = scaled(gradient.dtype, *factors)[index]
+        return {id(self._gradients[index]): norm for index, norm in found.items()}
+
+    def _group_read(self, gradients: Sequence[Tensor]) -> dict[ReadGradients, list[int]]:
+        groups = defaultdict(list)
+        for index in filter(self._read.__contains__, self._indices_of(gradients)) if self._read else ():
+            groups[self._read[index]].append(index)
+        return groups
 
     def _ask(self, order: float) -> Tensor | None:
         self._asked.add(order)
@@ -151,12 +153,22 @@ class GradientNorms:
         return list(map(self._indices.__getitem__, map(id, gradients)))
 
 
-def _find_pending_factors(gradients: Sequence[Tensor]) -> list[Tensor] | None:
+def _find_pending_factors(gradients: Sequence[Tensor]) -> Factors:
     """None unless all of the gradients are unread, and have the same scalings queued on them and nothing else."""
     if (queue := guard.find_common_queue(gradients)) is None:
         return None
-    factors = [operation.factor for operation in queue if isinstance(operation, _Scaling)]
+    factors = tuple(operation.factor for operation in queue if isinstance(operation, _Scaling))
     return factors if len(factors) == len(queue) else None
+
+
+def _scale(norms: Tensor, order: float, dtype: torch.dtype, factors: Sequence[Tensor]) -> Tensor:
+    """A maximum is rounded after each factor, as the values are. It then has the bits that reading them would give."""
+    if order == 2:
+        return math.prod(factors, start=norms).to(dtype)
+    maxima = norms.to(dtype, copy=True)
+    for factor in factors:
+        _Scaling(factor)([maxima])
+    return maxima
 
 
 def _select(norms: Tensor, indices: list[int]) -> Tensor:

@@ -1,7 +1,6 @@
 """Keeps a copy of many small tensors in one block of memory, so that few kernels and one message deal with all."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from paceline import _torch
 from paceline.plan.buckets import ALIGNMENT_BYTES
+
+_MOST_KEPT_SCRATCH_BYTES = 2**22
 
 
 class PackedTensors:
@@ -25,6 +26,7 @@ class PackedTensors:
         ]
         dtypes = [tensor.dtype for tensor in tensors]
         self._dtype_masks = [[own == kind for own in dtypes] for kind in set(dtypes)]
+        self._scratch: PackedTensors | None = None
 
     def copy_from(self, tensors: Sequence[Tensor]) -> None:
         with torch.no_grad():
@@ -37,15 +39,13 @@ class PackedTensors:
 
     def find_differing(self, tensors: Sequence[Tensor]) -> list[int]:
         """The positions of those whose bits are not the copy's. The host waits for a GPU once, and not for each."""
-        self._scratch.copy_from(tensors)
-        differs = self._scratch.flat.view(torch.int64) != self.flat.view(torch.int64)
+        scratch = self._scratch or PackedTensors(self.parts, self.flat.device)
+        self._scratch = scratch if self.flat.nbytes <= _MOST_KEPT_SCRATCH_BYTES else None
+        scratch.copy_from(tensors)
+        differs = scratch.flat.view(torch.int64) != self.flat.view(torch.int64)
         blocks = differs.view(-1, ALIGNMENT_BYTES // torch.int64.itemsize).any(1).cpu().numpy()
         owners = np.searchsorted(np.cumsum(self._sizes_bytes), np.flatnonzero(blocks) * ALIGNMENT_BYTES, side="right")
         return list(map(int, np.unique(owners)))
-
-    @cached_property
-    def _scratch(self) -> "PackedTensors":
-        return PackedTensors(self.parts, self.flat.device)
 
     def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """A GPU copies a list in one kernel only if all its tensors have one type."""
