@@ -13,7 +13,16 @@ from torch import nn
 import paceline
 from paceline.comm import communicator, streams
 from paceline.engine import guard, overlap
-from tests.engine.harness import STEPS, WIDTH, check, make_layers, make_sgd, plan_for_a_fast_link, plan_for_a_slow_link
+from tests.engine.harness import (
+    STEPS,
+    WIDTH,
+    check,
+    make_layers,
+    make_mlp,
+    make_sgd,
+    plan_for_a_fast_link,
+    plan_for_a_slow_link,
+)
 from tests.engine.test_averaging import keep_an_average
 from tests.engine.test_clipping import clip, edit_one_gradient, scale_groups_of_a_partly_frozen_model, scale_the_loss
 from tests.engine.test_equivalence import train_convolutions
@@ -225,6 +234,26 @@ def read_gradients_on_two_streams(run, how):
             read_on_the_side()
             run.see(model[0].weight.grad)
         cuda.current_stream().wait_stream(side)
+
+
+def read_first_on_a_second_stream(run, what):
+    """The first use of a buffer takes in rank 0's values, and that of a weight may copy it for a check in step()."""
+    model = nn.Sequential(nn.BatchNorm1d(WIDTH), make_mlp())
+    model.register_buffer("constant", torch.ones(3))
+    model, optimizer, net = run.start(model)
+    cuda = streams.cuda_for(run.device) or FakeCuda()
+    side = cuda.Stream()
+    for step in range(STEPS + 2):
+        optimizer.zero_grad()
+        run.backward(net)
+        if step == STEPS:
+            side.wait_stream(cuda.current_stream())
+            with cuda.stream(side):
+                (model.constant if what == "buffer" else model[1][4].weight).sum()
+        optimizer.step()
+        if step == STEPS:
+            model[0].running_mean.sum()
+            cuda.current_stream().wait_stream(side)
 
 
 @pytest.mark.parametrize("prepare", [pytest.param(share_the_card_over_gloo, marks=on_a_gpu)])

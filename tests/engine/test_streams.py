@@ -25,7 +25,7 @@ from tests.engine.harness import (
 )
 from tests.engine.test_clipping import clip
 from tests.engine.test_cuda import LOOPS as ON_ANY_GPU
-from tests.engine.test_cuda import read_gradients_on_two_streams, read_on_a_second_stream
+from tests.engine.test_cuda import read_first_on_a_second_stream, read_gradients_on_two_streams, read_on_a_second_stream
 from tests.engine.test_ddp import use_buffers
 from tests.engine.test_embeddings import look_up, train_tied
 from tests.engine.test_equivalence import train_convolutions
@@ -107,6 +107,8 @@ ON_NCCL = {
     **ON_ANY_GPU,
     "second stream": ((read_on_a_second_stream,), {}),
     **ON_TWO_STREAMS,
+    "two streams, buffer": ((read_first_on_a_second_stream, "buffer"), {}),
+    "two streams, weight": ((read_first_on_a_second_stream, "weight"), {"update_in_backward": True}),
     "optimizer state": ((read_the_optimizers_state,), {}),
     "kept gradients": ((keep_gradients, "alias"), {}),
     "aliased gradients": ((read_gradients_through_aliases, True), {}),

@@ -25,6 +25,13 @@ def pinned_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
 
 
+def keep_for_current_stream(tensor: Tensor) -> Tensor:
+    """Another stream may have allocated it, and would otherwise reuse its memory as soon as it is freed."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor
+
+
 def wait_for_current_stream(device: torch.device) -> None:
     if (cuda := cuda_for(device)) is not None:
         cuda.current_stream(device).synchronize()

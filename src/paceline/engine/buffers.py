@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline import _torch
 from paceline.comm.channels import Channel, HostChannel
 from paceline.comm.communicator import Communicator
-from paceline.comm.executor import Work
+from paceline.comm.executor import Work, precede_other_streams
 from paceline.engine import aliases, guard
 from paceline.engine.digests import summarise
 from paceline.engine.hooks import NextForward
@@ -132,6 +132,7 @@ class Buffers:
         guard.lift(buffers)
         if self._comm.rank:
             self._shared.copy_to(buffers)
+            precede_other_streams(self._comm.device)
 
     def _watch_for_forward(self) -> None:
         # Compiled code would be compiled again whenever the hook came or went.
@@ -151,6 +152,8 @@ class Buffers:
         if any(map(_torch.belongs_to_transform, buffers)):  # `functional_call` has put them in the buffers' places.
             pairs = zip(buffers, self._shared.parts, strict=True)
             buffers = [shared if _torch.belongs_to_transform(buffer) else buffer for buffer, shared in pairs]
+        if self._work is not None:  # Rank 0 has not waited yet.
+            self._work.wait()
         written = self._shared.find_differing(buffers)
         names = list(self._members.named_buffers()) if written else []
         for position in written:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline import _torch
+from paceline.comm.executor import precede_other_streams
+from paceline.comm.streams import keep_for_current_stream
 from paceline.engine import guard, partial_step
 from paceline.engine.gradients import PendingGradients
 from paceline.engine.guard import OnTouch
@@ -54,7 +56,8 @@ class EarlyUpdateCheck:
             if guard.is_untouched(tensor):
                 continue
             now = guard.touch(tensor)
-            if not torch.allclose(self._when_touched[id(tensor)], now, rtol=0, atol=0, equal_nan=True):
+            before = keep_for_current_stream(self._when_touched[id(tensor)])
+            if not torch.allclose(before, now, rtol=0, atol=0, equal_nan=True):
                 raise early_update_error(f"{name}, its gradient or its state changed between backward and step()")
         self._checked = True
         self._watched.clear()
@@ -72,6 +75,7 @@ class EarlyUpdateCheck:
             raise early_update_error(f"backward computed with {name} again after its gradient was complete")
         with guard.bypassed():
             self._when_touched[id(tensor)] = tensor.detach().clone()
+            precede_other_streams(tensor.device)
 
     def _find_tensor_settings(self) -> list[tuple[int, int]]:
         values = (value for group in self.optimizer.param_groups for value in group.values())

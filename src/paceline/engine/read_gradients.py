@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline import _torch
+from paceline.comm.streams import keep_for_current_stream
 
 Factors = tuple[Tensor, ...] | None
 """What an average has been multiplied by. None if it has been changed in another way."""
@@ -34,13 +35,13 @@ class ReadGradients:
             own if factors is None else scaled(dtype, *factors)[index]
             for (index, factors), own in zip(self._factors.items(), measured.unbind(), strict=True)
         ]
-        norms = torch.stack(known).where(present == self._expected, measured)
+        norms = torch.stack(known).where(present == keep_for_current_stream(self._expected), measured)
         return dict(zip(self._factors, norms.unbind(), strict=True))
 
     @contextmanager
     def scaling(self, indices: Sequence[int], factor: Tensor) -> Iterator[None]:
         """The block multiplies those gradients by the factor."""
-        were_unchanged = self._measure() == self._expected
+        were_unchanged = self._measure() == keep_for_current_stream(self._expected)
         yield
         self._expected = self._measure().where(were_unchanged, math.nan)
         for index in indices:
