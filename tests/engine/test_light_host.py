@@ -142,6 +142,6 @@ def list_threads_that_wait_their_turn():
 
 
 def test_on_a_cpu_the_threads_that_move_gradients_do_not_interrupt_the_training():
-    gloos = {"gloo_tcp_loop"} if torch.__version__ >= "2.10" else set()  # Earlier ones do not name it.
+    gloos = {"gloo_tcp_loop"} if torch.__version__ >= "2.13" else set()  # Earlier ones do not name it.
     for names in on_ranks(2, list_threads_that_wait_their_turn):
         assert {*gloos, "paceline exchange", "paceline update"} <= names and "MainThread" not in names

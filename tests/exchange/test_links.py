@@ -129,7 +129,8 @@ def run_on_hosts(network, hosts, program):
         for rank, host in enumerate(hosts)
     ]
     try:
-        return [json.loads(worker.communicate(timeout=150)[0]) for worker in workers]
+        # Torch 2.9 prints lines of its own first.
+        return [json.loads(worker.communicate(timeout=150)[0].splitlines()[-1]) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()

@@ -53,7 +53,7 @@ called.wait()
 """
 
 
-@pytest.mark.skipif(version("torch").startswith("2.9."), reason="it does not name Gloo's threads")
+@pytest.mark.skipif(version("torch").startswith(("2.9.", "2.10.")), reason="it does not name Gloo's threads")
 @pytest.mark.parametrize("launcher", ["paceline", "torchrun"])
 def test_a_thread_of_gloos_that_is_still_at_work_does_not_abort_a_finished_worker(user, launcher):
     (user.folder / "busy.py").write_text(BUSY_GLOO_THREAD)

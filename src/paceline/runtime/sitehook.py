@@ -108,7 +108,7 @@ def wait_for_gloo() -> None:
     """Call as the process exits, to let Gloo's threads free what their last collectives held.
 
     They need Python's lock for that, and abort the process if Python is shutting down by then. They cannot be joined.
-    Torch 2.9 does not name them, so there they get only the first pause.
+    Torch names them only from 2.11, so before that they get only the first pause.
     """
     for _ in range(_MOST_LOOKS_AT_GLOO):
         time.sleep(_SECONDS_BETWEEN_LOOKS_AT_GLOO)
