@@ -45,7 +45,7 @@ def compute(_future):
     called.set()
     end = time.monotonic() + 1
     while threading.current_thread() is not threading.main_thread() and time.monotonic() < end:
-        torch.ones(300, 300).matrix_exp()
+        torch.ones(300, 300).matrix_exp() if sys.argv[2] == "computing" else time.sleep(0.002)
 
 time.sleep(0.3 * dist.get_rank())  # Rank 0's callback then runs on a thread of Gloo's.
 dist.barrier(async_op=True).get_future().then(compute)
@@ -55,14 +55,15 @@ called.wait()
 
 @pytest.mark.skipif(version("torch").startswith(("2.9.", "2.10.")), reason="it does not name Gloo's threads")
 @pytest.mark.parametrize("launcher", ["paceline", "torchrun"])
-def test_a_thread_of_gloos_that_is_still_at_work_does_not_abort_a_finished_worker(user, launcher):
+@pytest.mark.parametrize("work", ["computing", "waiting briefly"])
+def test_a_thread_of_gloos_that_is_still_at_work_does_not_abort_a_finished_worker(user, launcher, work):
     (user.folder / "busy.py").write_text(BUSY_GLOO_THREAD)
     if launcher == "paceline":
-        result = user.run("launch", "-n", 2, "python", "busy.py", "")
+        result = user.run("launch", "-n", 2, "python", "busy.py", "", work)
     else:
         user.program = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         parallelize = "import paceline; paceline.parallelize(model, torch.optim.SGD(model.parameters()))"
-        result = user.run("--nproc-per-node=2", "busy.py", parallelize)
+        result = user.run("--nproc-per-node=2", "busy.py", parallelize, work)
     assert result.returncode == 0, result.stderr
 
 

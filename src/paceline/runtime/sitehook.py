@@ -111,15 +111,21 @@ def wait_for_gloo() -> None:
     Torch names them only from 2.11, so before that they get only the first pause.
     """
     for _ in range(_MOST_LOOKS_AT_GLOO):
+        before = _look_at_gloo()
         time.sleep(_SECONDS_BETWEEN_LOOKS_AT_GLOO)
-        if not any(map(_is_running_gloo, Path("/proc/self/task").glob("*/stat"))):
+        # A thread also sleeps while it waits for Python's lock, so it must have slept through the whole pause.
+        if _look_at_gloo() == before and {b"State:\tR (running)", b"State:\tD (disk sleep)"}.isdisjoint(before):
             return
 
 
-def _is_running_gloo(thread_status: Path) -> bool:
-    with suppress(OSError):  # The thread may have ended.
-        return b"(pt_gloo_runloop) R" in thread_status.read_bytes()
-    return False
+def _look_at_gloo() -> list[bytes]:
+    """The state of each of its threads, and how often it has left a core."""
+    found = []
+    for status in Path("/proc/self/task").glob("*/status"):
+        with suppress(OSError):  # The thread may have ended.
+            if b"Name:\tpt_gloo_runloop" in (lines := status.read_bytes().splitlines()):
+                found += [line for line in lines if line.startswith(b"State:") or b"ctxt_switches:" in line]
+    return found
 
 
 def install() -> None:
